@@ -1,0 +1,17 @@
+"""Fused Clebsch-Gordan convolutions for equivariant graph networks, on CPUs and CUDA.
+
+Only the names in `__all__` are public.
+"""
+
+from ._conv import conv, conv_vjp
+from ._explain import explain
+from ._graph import Graph
+from ._harmonics import spherical_harmonics
+from ._options import Options
+from ._tensor_product import TensorProduct
+
+__version__ = "0.1.0"
+__all__ = ["Graph", "Options", "TensorProduct", "conv", "conv_vjp", "explain", "spherical_harmonics"]
+
+# Pickles then name the public path, and private modules stay free to move.
+Graph.__module__ = Options.__module__ = TensorProduct.__module__ = __name__

@@ -1,0 +1,68 @@
+"""Checks of the arguments that several public functions share."""
+
+from __future__ import annotations
+
+import numbers
+import reprlib
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+
+T = TypeVar("T")
+
+_FLOATS = (np.dtype(np.float32), np.dtype(np.float64))
+
+
+def integer(name: str, value: Any, least: int, most: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"{name} is {reprlib.repr(value)}; expected an integer from {least} to {most}")
+    if not least <= int(value) <= most:
+        raise ValueError(f"{name} is {value}; expected an integer from {least} to {most}")
+    return int(value)
+
+
+def flag(name: str, value: Any) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise TypeError(f"{name} is {reprlib.repr(value)}; expected True or False")
+    return bool(value)
+
+
+def choice(name: str, value: Any, choices: Sequence[str]) -> str:
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(f"{name} is {reprlib.repr(value)}; expected one of {', '.join(map(repr, choices))}")
+    return str(value)
+
+
+def instance(name: str, value: Any, kind: type[T]) -> T:
+    if not isinstance(value, kind):
+        raise TypeError(f"{name} is a {type(value).__module__}.{type(value).__name__}; expected a gpuconv.{kind.__name__}")
+    return value
+
+
+def float_dtype(name: str, value: Any) -> np.dtype[Any]:
+    try:
+        if value is not None and np.dtype(value) in _FLOATS:
+            return np.dtype(value)  # type: ignore[no-any-return]
+    except (TypeError, ValueError, SyntaxError):
+        pass
+    raise TypeError(f"{name} is {reprlib.repr(value)}; expected float32 or float64")
+
+
+def common_dtype(arrays: Mapping[str, Any]) -> np.dtype[Any]:
+    """The one floating-point type of all `arrays`, which are keyed by argument name."""
+    first = next(iter(arrays))
+    dtype: np.dtype[Any] = arrays[first].dtype
+    if dtype not in _FLOATS:
+        raise TypeError(f"{first} has dtype {dtype}; expected float32 or float64")
+    for name, array in arrays.items():
+        if array.dtype != dtype:
+            raise TypeError(f"{name} has dtype {array.dtype}; expected {dtype}, as {first} has")
+    return dtype
+
+
+def gradient_names(wrt: Any) -> tuple[str, ...]:
+    """The operands that `wrt` names, in the order x, y, w."""
+    if not isinstance(wrt, str) or not wrt or not set(wrt) <= set("xyw") or len(set(wrt)) < len(wrt):
+        raise ValueError(f"wrt is {reprlib.repr(wrt)}; expected one or more of the letters 'xyw', each at most once")
+    return tuple(name for name in "xyw" if name in wrt)

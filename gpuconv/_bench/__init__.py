@@ -1,0 +1,1 @@
+"""Private: the benchmark behind `gpuconv bench`."""

@@ -1,0 +1,89 @@
+"""Real spherical harmonics, in e3nn's basis."""
+
+from __future__ import annotations
+
+import math
+import numbers
+import reprlib
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from ._arguments import choice, common_dtype, flag, integer
+from ._irreps import MAX_DEGREE, parse_irreps
+from .interop import device_of
+
+
+def spherical_harmonics(
+    degrees: object, vectors: Any, *, normalize: bool = True, normalization: str = "component"
+) -> Any:
+    """The harmonics of `vectors`, (..., 3), with those of each degree side by side on the last axis.
+
+    Args:
+        degrees: one l, a list of them, or irreps such as "0e+1o+2e".
+        vectors: a float32 or float64 array.
+        normalize: use the vectors' directions. If False, degree l grows as the length to the power l.
+            A zero vector gives zeros for every l > 0.
+        normalization: the squares of degree l sum to 2l + 1 ("component"), 1 ("norm") or
+            (2l + 1) / 4 pi ("integral", which is e3nn's default).
+
+    >>> spherical_harmonics([0, 1], np.array([0.0, 2.0, 0.0]), normalization="norm")
+    array([1., 0., 1., 0.])
+    """
+    wanted = _degrees(degrees)
+    normalize = flag("normalize", normalize)
+    choice("normalization", normalization, ("component", "norm", "integral"))
+    device = device_of("vectors", vectors)
+    dtype = common_dtype({"vectors": vectors})
+    if vectors.shape[-1:] != (3,):
+        raise ValueError(f"vectors has shape {vectors.shape}; expected (..., 3)")
+    xp = device.namespace
+    with device.active():
+        # The recurrences run in float64, so that a float32 result is rounded once.
+        x, y, z = (vectors[..., axis : axis + 1].astype(np.float64) for axis in range(3))
+        if normalize:
+            length = xp.maximum(xp.sqrt(x * x + y * y + z * z), 1e-12)
+            x, y, z = x / length, y / length, z / length
+        result = device.empty((*vectors.shape[:-1], sum(2 * degree + 1 for degree in wanted)), dtype)
+        centres: dict[int, list[int]] = {}
+        end = 0
+        for degree in wanted:
+            centres.setdefault(degree, []).append(end + degree)
+            end += 2 * degree + 1
+        for degree, order, value in _solid_harmonics(x, y, z, xp.ones_like(x), max(wanted, default=-1)):
+            square = {"component": 2 * degree + 1, "norm": 1, "integral": (2 * degree + 1) / (4 * math.pi)}
+            for centre in centres.get(degree, ()):
+                result[..., centre + order : centre + order + 1] = value * math.sqrt(square[normalization])
+        return result
+
+
+def _solid_harmonics(x: Any, y: Any, z: Any, one: Any, most: int) -> Iterable[tuple[int, int, Any]]:
+    """(l, m, polynomial), with unit norm on the sphere for each l. The polar axis is y."""
+    square = x * x + y * y + z * z
+    cosine, sine = one, 0.0  # The real and imaginary parts of (z + ix)^m.
+    diagonal = 1.0
+    for order in range(most + 1):
+        if order:
+            cosine, sine = cosine * z - sine * x, cosine * x + sine * z
+            diagonal *= math.sqrt((2 * order - 1) / (2 * order)) if order > 1 else 1.0
+        previous, polar = 0.0, diagonal
+        for degree in range(order, most + 1):
+            if degree > order:
+                lower = math.sqrt((degree - 1) ** 2 - order**2) * square * previous
+                previous, polar = polar, ((2 * degree - 1) * y * polar - lower) / math.sqrt(degree**2 - order**2)
+            yield degree, order, polar * cosine
+            if order:
+                yield degree, -order, polar * sine
+
+
+def _degrees(degrees: Any) -> list[int]:
+    if isinstance(degrees, numbers.Number):
+        return [integer("degrees", degrees, 0, MAX_DEGREE)]
+    if type(degrees) in (list, tuple, range) or (isinstance(degrees, np.ndarray) and degrees.ndim == 1):
+        return [integer(f"degrees[{n}]", degree, 0, MAX_DEGREE) for n, degree in enumerate(degrees)]
+    irreps = parse_irreps("degrees", degrees)
+    # Harmonics of a vector have parity (-1)^l, and those of a pseudovector are all even.
+    if not any(all(term.ir.p == parity**term.ir.l for term in irreps) for parity in (-1, 1)):
+        raise ValueError(f"degrees is {reprlib.repr(str(irreps))}; expected parities as in '0e+1o+2e' or '0e+1e+2e'")
+    return [term.ir.l for term in irreps for _ in range(term.mul)]

@@ -1,0 +1,77 @@
+"""From irreps and instructions to Forms."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+
+from ._coefficients import coefficients
+from ._instructions import Instruction
+from ._irreps import Irreps
+from .kernels.form import EDGE, RECEIVER, SENDER, Form, Operand, Path, Segment, Slot, partials, vjp
+
+GRAPH_INDICES = (SENDER, EDGE, EDGE, RECEIVER)
+
+
+@dataclass(frozen=True)
+class Product:
+    """A checked tensor product, with its normalisation folded into one scale for each path."""
+
+    in1: Irreps
+    in2: Irreps
+    out: Irreps
+    instructions: tuple[Instruction, ...]
+    scales: tuple[float, ...]
+    interleaved: bool
+
+    @cached_property
+    def _hash(self) -> int:
+        return hash((self.in1, self.in2, self.out, self.instructions, self.scales, self.interleaved))
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    @cached_property
+    def weights(self) -> tuple[Segment, ...]:
+        return tuple(Segment(self.in1[path.i_in1].mul, self.in2[path.i_in2].mul) for path in self.instructions)
+
+    @cached_property
+    def widths(self) -> dict[str, tuple[int, str]]:
+        """The width of each operand, and what users know it as."""
+        return {
+            "x": (self.in1.dim, "irreps_in1.dim"),
+            "y": (self.in2.dim, "irreps_in2.dim"),
+            "w": (sum(channels * components for channels, components in self.weights), "weight_numel"),
+            "z": (self.out.dim, "irreps_out.dim"),
+        }
+
+
+@lru_cache(maxsize=256)
+def forward_form(product: Product, indices: tuple[str, ...] = GRAPH_INDICES) -> Form:
+    """The partial by z, with x, y, w and z read by `indices`."""
+
+    def segments(irreps: Irreps) -> tuple[Segment, ...]:
+        return tuple(Segment(term.mul, term.ir.dim) for term in irreps)
+
+    operands = (
+        Operand("x", indices[0], segments(product.in1), product.interleaved),
+        Operand("y", indices[1], tuple(Segment(1, term.dim) for term in product.in2), broadcast=True),
+        Operand("w", indices[2], product.weights),
+        Operand("z", indices[3], segments(product.out), product.interleaved),
+    )
+    paths = []
+    for number, (path, scale) in enumerate(zip(product.instructions, product.scales, strict=True)):
+        first, second, result = product.in1[path.i_in1], product.in2[path.i_in2], product.out[path.i_out]
+        slots = Slot("x", path.i_in1), Slot("y", path.i_in2), Slot("w", number), Slot("z", path.i_out)
+        for v in range(second.mul if first.mul and scale else 0):
+            start, stride = (v * second.ir.dim, 1) if product.interleaved else (v, second.mul)
+            table = coefficients(first.ir.l, second.ir.l, result.ir.l)
+            entries = tuple(((i, start + j * stride, v, k), value * scale) for (i, j, k), value in table)
+            paths.append(Path(slots, entries, f"path {number}: {first} x {second} -> {result}"))
+    return partials(Form(operands, tuple(paths), ()), "z")
+
+
+@lru_cache(maxsize=256)
+def backward_form(product: Product, wrt: tuple[str, ...]) -> Form:
+    """The gradients by `wrt` of the convolution, given the cotangent dz."""
+    return vjp(forward_form(product), {"z": "dz"}, wrt)

@@ -1,0 +1,60 @@
+"""The tensor product with no graph: one result for each row, with broadcasting."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from ._arguments import common_dtype
+from ._lowering import Product, forward_form
+from .interop import common_device
+from .kernels.form import EDGE
+from .kernels.runtime import execute
+from .kernels.walk import MAX_COUNT, lookup_name
+
+
+def row_by_row(product: Product, x: Any, y: Any, w: Any) -> Any:
+    arrays = {"x": x, "y": y, "w": w}
+    device = common_device(arrays)
+    dtype = common_dtype(arrays)
+    for name, array in arrays.items():
+        width, known_as = product.widths[name]
+        if array.shape[-1:] != (width,):
+            raise ValueError(f"{name} has shape {array.shape}; expected (..., {width}): {known_as} wide")
+    shapes = f"x, y and w have shapes {x.shape}, {y.shape} and {w.shape}"
+    try:
+        leading = np.broadcast_shapes(*(array.shape[:-1] for array in arrays.values()))
+    except ValueError:
+        raise ValueError(f"{shapes}; expected leading axes that broadcast") from None
+    rows, width = math.prod(leading), product.widths["z"][0]
+    if rows > MAX_COUNT:
+        raise ValueError(f"{shapes}, which give {rows} rows; expected at most {MAX_COUNT}")
+
+    with device.active():
+        z = device.empty((rows, width), dtype)
+        if rows:
+            # An operand that repeats is read through a table of row numbers, or at stride 0, and never expanded.
+            views, indices, lookups, counts = {}, [], {}, {EDGE: rows}
+            for name, array in arrays.items():
+                count = math.prod(array.shape[:-1])
+                view = device.view(array.reshape(count, array.shape[-1]))
+                views[name] = view._replace(stride=0) if count == 1 else view
+                indices.append(EDGE if count in (1, rows) else f"{name}_row")
+                if indices[-1] != EDGE:
+                    numbers = device.namespace.arange(count, dtype=np.int32).reshape(array.shape[:-1])
+                    lookups[lookup_name(EDGE, indices[-1])] = device.view(device.namespace.broadcast_to(numbers, leading).ravel())
+                    counts[indices[-1]] = count
+            execute(
+                device.runtime,
+                forward_form(product, (*indices, EDGE)),
+                dtype.itemsize,
+                inputs=views,
+                outputs={"z": device.view(z)},
+                owners=(),
+                lookups=lookups,
+                counts=counts,
+                allocate=device.allocate,
+            )
+        return z.reshape(*leading, width)

@@ -1,0 +1,166 @@
+"""TensorProduct: the immutable description of a Clebsch-Gordan product."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from . import _e3nn, _product
+from ._arguments import choice, flag
+from ._instructions import MAX_PATHS, Instruction, parse_instructions, parse_variances, path_scales
+from ._irreps import MAX_DEGREE, Irreps, Term, parse_irreps
+from ._lowering import Product
+
+_FORMAT = 1
+_MAX_WIDTH = 1 << 28
+
+
+class TensorProduct:
+    """A weighted Clebsch-Gordan product, with the instructions, normalisation and weight order of e3nn.
+
+    It is immutable, hashable and picklable, and holds no device, dtype or compiled code. Unlike in
+    e3nn, weights are per edge by default.
+
+    Args:
+        irreps_in1, irreps_in2, irreps_out: strings such as "32x0e+32x1o", or objects that print as one.
+        instructions: a list of (i_in1, i_in2, i_out, "uvu", True), each with an optional path weight.
+        shared_weights: has to be False.
+        layout: "mul_ir" (e3nn's: components vary fastest) or "ir_mul", for x, y and the result.
+        irrep_normalization: "component", "norm" or "none".
+        path_normalization: "element", "path" or "none".
+        in1_var, in2_var, out_var: one variance for each irrep; 1 by default.
+
+    >>> tp = TensorProduct("8x1o", "1o", "8x0e+8x1e", [(0, 0, 0, "uvu", True), (0, 0, 1, "uvu", True)])
+    >>> tp.irreps_out.dim, tp.weight_numel
+    (32, 16)
+    """
+
+    irreps_in1: Irreps
+    irreps_in2: Irreps
+    irreps_out: Irreps
+    instructions: tuple[Instruction, ...]
+    """As given, so that they can be passed to the constructor again."""
+    weight_numel: int
+    shared_weights: bool
+    layout: str
+    _state: dict[str, Any]
+    _product: Product
+
+    def __init__(
+        self,
+        irreps_in1: object,
+        irreps_in2: object,
+        irreps_out: object,
+        instructions: Iterable[Sequence[Any]],
+        *,
+        shared_weights: bool = False,
+        layout: str = "mul_ir",
+        irrep_normalization: str = "component",
+        path_normalization: str = "element",
+        in1_var: Sequence[float] | None = None,
+        in2_var: Sequence[float] | None = None,
+        out_var: Sequence[float] | None = None,
+    ) -> None:
+        given = {"irreps_in1": irreps_in1, "irreps_in2": irreps_in2, "irreps_out": irreps_out}
+        irreps = {name: parse_irreps(name, value) for name, value in given.items()}
+        in1, in2, out = irreps.values()
+        paths = parse_instructions(instructions, in1, in2, out)
+        if flag("shared_weights", shared_weights):
+            raise NotImplementedError("shared_weights is True; expected False: only per-edge weights are supported")
+        choices = {
+            "layout": choice("layout", layout, ("mul_ir", "ir_mul")),
+            "irrep_normalization": choice("irrep_normalization", irrep_normalization, ("component", "norm", "none")),
+            "path_normalization": choice("path_normalization", path_normalization, ("element", "path", "none")),
+        }
+        variances = {
+            name: parse_variances(name, value, side)
+            for name, value, side in (("in1_var", in1_var, in1), ("in2_var", in2_var, in2), ("out_var", out_var, out))
+        }
+        scales = path_scales(paths, (in1, in2, out), list(variances.values()), irrep_normalization, path_normalization)
+        weight_numel = sum(in1[path.i_in1].mul * in2[path.i_in2].mul for path in paths)
+        for name, width in (*((f"{n}.dim", side.dim) for n, side in irreps.items()), ("weight_numel", weight_numel)):
+            if width > _MAX_WIDTH:
+                raise ValueError(f"{name} is {width}; expected at most {_MAX_WIDTH}")
+        texts = {name: str(value) for name, value in irreps.items()}
+        self.__dict__.update(
+            irreps,
+            instructions=paths,
+            weight_numel=weight_numel,
+            shared_weights=False,
+            layout=choices["layout"],
+            _state={**texts, "instructions": tuple(map(tuple, paths)), **choices, **variances},
+            _product=Product(in1, in2, out, paths, scales, layout == "mul_ir"),
+        )
+
+    @classmethod
+    def channelwise(cls, irreps_in1: object, irreps_in2: object, keep: object = None) -> TensorProduct:
+        """Every "uvu" path whose result is in `keep`: irreps or a list of them, or None for all.
+
+        Outputs are not merged, and are sorted as by e3nn's `Irreps.sort`. Weights are in that order.
+
+        >>> TensorProduct.channelwise("8x0e+4x1o", "0e+1o", keep="0e+1o").irreps_out
+        8x0e+4x0e+8x1o+4x1o
+        """
+        in1, in2 = parse_irreps("irreps_in1", irreps_in1), parse_irreps("irreps_in2", irreps_in2)
+        items = keep if type(keep) in (list, tuple, set, frozenset) and isinstance(keep, Iterable) else [keep]
+        kept = None if keep is None else {term.ir for item in items for term in parse_irreps("keep", item)}
+        # Each distinct irrep is looked at once, so that a hopeless request is refused at once.
+        reach = {
+            ir: [(result, j) for j, b in enumerate(in2) for result in ir.products(b.ir) if kept is None or result in kept]
+            for ir in {term.ir for term in in1}
+        }
+        if (count := sum(len(reach[term.ir]) for term in in1)) > MAX_PATHS:
+            raise ValueError(f"irreps_in1, irreps_in2 and keep give {count} paths; expected at most {MAX_PATHS}")
+        paths = sorted((result, i, j) for i, term in enumerate(in1) for result, j in reach[term.ir])
+        if paths and paths[-1][0].l > MAX_DEGREE:
+            raise ValueError(f"keep admits {paths[-1][0]}; expected degrees of at most {MAX_DEGREE}")
+        out = Irreps(Term(in1[i].mul, result) for result, i, _ in paths)
+        return cls(in1, in2, out, [(i, j, k, "uvu", True) for k, (_, i, j) in enumerate(paths)])
+
+    @classmethod
+    def from_e3nn(cls, module: Any) -> TensorProduct:
+        """The product that a live `e3nn.o3.TensorProduct` computes.
+
+        The module is called and measured, because the signs of its coefficients depend on the e3nn
+        that built it, or on the checkpoint that it loaded. Convert it again after `load_state_dict`.
+        A path of the opposite sign gets a negative path weight.
+        """
+        plain = cls(*_e3nn.describe(module))
+        return cls(plain.irreps_in1, plain.irreps_in2, plain.irreps_out, _e3nn.measure(module, plain._product))
+
+    def __call__(self, x: Any, y: Any, w: Any) -> Any:
+        """The product of each row of x, y and w, with no graph. Leading axes broadcast.
+
+        >>> import numpy as np
+        >>> tp = TensorProduct.channelwise("4x1o", "1o")
+        >>> tp(np.ones((5, 1, 12)), np.ones((7, 3)), np.ones(12)).shape
+        (5, 7, 36)
+        """
+        return _product.row_by_row(self._product, x, y, w)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        raise AttributeError(f"cannot set {name}: a TensorProduct is immutable")
+
+    def __delattr__(self, name: str) -> None:
+        raise AttributeError(f"cannot delete {name}: a TensorProduct is immutable")
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, TensorProduct) and self._state == other._state
+
+    def __hash__(self) -> int:
+        return hash(self._product)
+
+    def __repr__(self) -> str:
+        return (
+            f"TensorProduct({self.irreps_in1} x {self.irreps_in2} -> {self.irreps_out} | "
+            f"{len(self.instructions)} paths | {self.weight_numel} weights)"
+        )
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"format": _FORMAT, **self._state}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        arguments = dict(state)
+        if (version := arguments.pop("format")) != _FORMAT:
+            raise ValueError(f"the pickled TensorProduct has format {version}; expected {_FORMAT}: upgrade gpuconv")
+        TensorProduct.__init__(self, **arguments)

@@ -1,0 +1,91 @@
+"""CuPy arrays, on the CUDA device that holds them."""
+
+from __future__ import annotations
+
+import importlib
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, field
+from functools import cache
+from typing import Any
+
+from numpy.typing import DTypeLike, NDArray
+
+from ..kernels import tuning
+from ..kernels.cuda.driver import Driver
+from ..kernels.cuda.runtime import CudaRuntime
+from .device import Device
+
+
+@dataclass(frozen=True)
+class CupyDevice(Device):
+    driver: Driver
+    runtime: CudaRuntime = field(compare=False)
+
+    def __str__(self) -> str:
+        return f"a CuPy array on device {self.driver.index}"
+
+    @property
+    def namespace(self) -> Any:
+        return self.driver.cupy
+
+    @property
+    def name(self) -> str:
+        return self.driver.name()
+
+    @contextmanager
+    def active(self, stream: Any = None) -> Iterator[None]:
+        if stream is not None and not isinstance(stream, (self.namespace.cuda.Stream, self.namespace.cuda.ExternalStream)):
+            raise TypeError(f"stream is {stream!r}; expected a cupy.cuda.Stream or None")
+        if stream is not None and stream.device_id not in (-1, self.driver.index):
+            raise ValueError(f"stream is on device {stream.device_id}; expected the arrays' device {self.driver.index}")
+        with self.driver.current(), nullcontext() if stream is None else stream:
+            yield
+
+    def empty(self, shape: tuple[int, ...], dtype: DTypeLike) -> Any:
+        return self.driver.empty(shape, dtype)
+
+    def address(self, array: Any) -> int:
+        return int(array.data.ptr)
+
+    def writable(self, array: Any) -> bool:
+        return True
+
+    def to_host(self, array: Any) -> NDArray[Any]:
+        return array.get()  # type: ignore[no-any-return]
+
+    def from_host(self, array: NDArray[Any]) -> Any:
+        return self.namespace.asarray(array)
+
+    def record(self) -> Any:
+        return self.driver.record()
+
+    def wait(self, mark: Any) -> None:
+        self.driver.wait(mark)
+
+    def synchronize(self) -> None:
+        self.driver.synchronize()
+
+
+@cache
+def cuda_device(cupy: Any, index: int) -> CupyDevice:
+    driver = Driver(cupy, index)
+    return CupyDevice(driver, CudaRuntime(driver, tuning.CUDA))
+
+
+def recognise(array: Any, cupy: Any = None) -> CupyDevice | None:
+    # Whoever holds a CuPy array has imported CuPy, which takes seconds.
+    cupy = cupy or sys.modules.get("cupy")
+    return cuda_device(cupy, array.device.id) if cupy and isinstance(array, cupy.ndarray) else None
+
+
+def current_device() -> CupyDevice:
+    try:
+        cupy = importlib.import_module("cupy")
+    except ImportError as error:
+        raise RuntimeError("CUDA needs CuPy: install gpuconv with its cuda12 or cuda13 extra") from error
+    try:
+        return cuda_device(cupy, cupy.empty(1).device.id)
+    except RuntimeError as error:
+        raise RuntimeError(f"CuPy finds no usable GPU: {error}") from error

@@ -1,0 +1,94 @@
+"""What an array library has to offer on one of its devices."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from contextlib import AbstractContextManager
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from ..kernels.runtime import Runtime, View
+
+
+class Device(ABC):
+    """Equal to another if arrays of the two may meet in a call. Prints as a description of such an array."""
+
+    runtime: Runtime
+
+    @property
+    @abstractmethod
+    def namespace(self) -> Any:
+        """The library's NumPy-like functions."""
+
+    @property
+    @abstractmethod
+    def name(self) -> str:
+        """The make of the hardware."""
+
+    @abstractmethod
+    def active(self, stream: Any = None) -> AbstractContextManager[Any]:
+        """Send work to this device, and to `stream` if one is given."""
+
+    @abstractmethod
+    def empty(self, shape: tuple[int, ...], dtype: DTypeLike) -> Any: ...
+
+    @abstractmethod
+    def address(self, array: Any) -> int: ...
+
+    @abstractmethod
+    def writable(self, array: Any) -> bool: ...
+
+    @abstractmethod
+    def to_host(self, array: Any) -> NDArray[Any]: ...
+
+    @abstractmethod
+    def from_host(self, array: NDArray[Any]) -> Any: ...
+
+    @abstractmethod
+    def record(self) -> Any:
+        """A mark after the work sent so far, for `wait`."""
+
+    @abstractmethod
+    def wait(self, mark: Any) -> None:
+        """Order later work after a mark, without blocking the host."""
+
+    @abstractmethod
+    def synchronize(self) -> None:
+        """Block until the work sent so far is done."""
+
+    def allocate(self, size: int) -> View:
+        array = self.empty((size,), np.uint8)
+        return View(self.address(array), 0, array)
+
+    def viewable(self, array: Any) -> bool:
+        """Whether kernels can use a vector or matrix where it is: aligned, with contiguous rows."""
+        size = array.itemsize
+        contiguous = array.shape[-1] <= 1 or array.strides[-1] == size
+        return bool(array.size == 0 or (contiguous and array.strides[0] % size == self.address(array) % size == 0))
+
+    def view(self, array: Any) -> View:
+        """A view of a vector or matrix, or of a copy if it is not `viewable`."""
+        if not self.viewable(array):
+            array = array.copy(order="C")
+        return View(self.address(array), array.strides[0] // array.itemsize, array)
+
+    def overlap(self, first: Any, second: Any) -> bool:
+        """Whether two arrays may have a byte in common. Column slices of one matrix are told apart."""
+        if not (first.size and second.size):
+            return False
+        (start, end), (other_start, other_end) = self._extent(first), self._extent(second)
+        if end <= other_start or other_end <= start:
+            return False
+        if first.ndim == second.ndim == 2 and self.viewable(first) and self.viewable(second):
+            pitch = first.strides[0]
+            if pitch == second.strides[0] > 0:
+                gap = (other_start - start) % pitch
+                return bool(gap < first.shape[1] * first.itemsize or gap + second.shape[1] * second.itemsize > pitch)
+        return True
+
+    def _extent(self, array: Any) -> tuple[int, int]:
+        reaches = [(length - 1) * stride for length, stride in zip(array.shape, array.strides, strict=True)]
+        start = self.address(array)
+        return start + sum(min(r, 0) for r in reaches), start + sum(max(r, 0) for r in reaches) + array.itemsize

@@ -1,0 +1,1 @@
+"""Private: turns a Form into machine code and runs it."""

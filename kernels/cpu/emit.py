@@ -1,0 +1,261 @@
+"""Prints a Kernel as LLVM IR with explicit vectors.
+
+Every kernel is `void name(i64 *arguments, row_begin, row_end, column, column_end, part, worker)`.
+"""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Iterable, Sequence
+from itertools import count
+
+from .. import ir
+
+_INTEGER = {"add": "add nsw", "sub": "sub nsw", "mul": "mul nsw", "div": "udiv"}
+_TEST = {"lt": "icmp slt i64", "le": "icmp sle i64", "and": "and i1"}
+# Up to this stride, a whole interleaved block is moved by shuffles. Past it, by gathers.
+_SHUFFLE_STRIDE = 16
+
+
+def emit(kernels: Iterable[ir.Kernel], itemsize: int) -> str:
+    """One module with a function for each kernel."""
+    declarations: set[str] = set()
+    functions = [_Function(kernel, itemsize, declarations).text() for kernel in kernels]
+    attributes = 'attributes #0 = { nounwind "min-legal-vector-width"="512" "prefer-vector-width"="512" }'
+    return "\n".join([*functions, *sorted(declarations), attributes, ""])
+
+
+def _mask(indices: Iterable[int]) -> str:
+    items = [f"i32 {index}" for index in indices]
+    return f"<{len(items)} x i32> <{', '.join(items)}>"
+
+
+class _Function:
+    def __init__(self, kernel: ir.Kernel, itemsize: int, declarations: set[str]) -> None:
+        self.kernel = kernel
+        self.itemsize = itemsize
+        self.real = "float" if itemsize == 4 else "double"
+        self.declarations = declarations
+        self.entry: list[str] = []
+        self.lines: list[str] = []
+        self.numbers = count()
+        self.values: dict[str, str] = {}
+        self.variables: dict[str, str] = {}
+        self.lanes = 1
+        self.active: str | None = None
+
+    def text(self) -> str:
+        parameters = self.kernel.parameters
+        for at, name in enumerate(parameters.names):
+            address = self.put(f"getelementptr i64, ptr %arguments, i64 {at}")
+            self.values[name] = self.put(f"load {'i64' if name in parameters.scalars else 'ptr'}, ptr {address}")
+        given = ["row_begin", "row_end", *(name.text for name in (ir.COLUMN, ir.COLUMN_END, ir.PART, ir.WORKER))]
+        self.values |= {name: f"%{name}" for name in given}
+        self.statement(ir.For(ir.ROW, ir.Name("row_begin"), ir.Name("row_end"), self.kernel.body))
+        head = f"define void @{self.kernel.name}(ptr %arguments, {', '.join(f'i64 %{n}' for n in given)}) #0 {{"
+        return "\n".join([head, *self.entry, *self.lines, "  ret void", "}"])
+
+    def put(self, instruction: str) -> str:
+        result = f"%v{next(self.numbers)}"
+        self.lines.append(f"  {result} = {instruction}")
+        return result
+
+    def do(self, instruction: str) -> None:
+        self.lines.append(f"  {instruction}")
+
+    def call(self, result: str, name: str, *arguments: tuple[str, str]) -> str:
+        self.declarations.add(f"declare {result} @llvm.{name}({', '.join(kind for kind, _ in arguments)})")
+        return f"call {result} @llvm.{name}({', '.join(f'{kind} {value}' for kind, value in arguments)})"
+
+    def vector(self, width: int | None = None) -> str:
+        return f"<{width or self.lanes} x {self.real}>"
+
+    def suffix(self, width: int) -> str:
+        return f"v{width}f{8 * self.itemsize}"
+
+    def shuffle(self, width: int, first: str, second: str, indices: Iterable[int]) -> str:
+        return self.put(f"shufflevector {self.vector(width)} {first}, {self.vector(width)} {second}, {_mask(indices)}")
+
+    def splat(self, kind: str, value: str, width: int) -> str:
+        one = self.put(f"insertelement <{width} x {kind}> poison, {kind} {value}, i32 0")
+        return self.put(f"shufflevector <{width} x {kind}> {one}, <{width} x {kind}> poison, <{width} x i32> zeroinitializer")
+
+    def expression(self, expr: ir.Expr) -> str:
+        match expr:
+            case int():
+                return str(expr)
+            case float():
+                rounded = struct.unpack("f", struct.pack("f", expr))[0] if self.itemsize == 4 else expr
+                return f"splat ({self.real} 0x{struct.pack('>d', rounded).hex()})"
+            case ir.Name(text, real):
+                if text in self.variables:
+                    return self.put(f"load {self.vector() if real else 'i64'}, ptr {self.variables[text]}")
+                return self.values[text]
+            case ir.Lookup(buffer, at):
+                address = self.put(f"getelementptr i32, ptr {self.values[buffer]}, i64 {self.expression(at)}")
+                return self.put(f"sext i32 {self.put(f'load i32, ptr {address}')} to i64")
+        args = [self.expression(arg) for arg in expr.args]
+        if expr.kind == "fma":
+            vector = self.vector()
+            return self.put(self.call(vector, f"fmuladd.{self.suffix(self.lanes)}", *((vector, arg) for arg in args)))
+        if ir.is_real(expr):
+            return self.put(f"f{expr.kind} {self.vector()} {args[0]}, {args[1]}")
+        if expr.kind in ("min", "max"):
+            return self.put(self.call("i64", f"s{expr.kind}.i64", *(("i64", arg) for arg in args)))
+        if expr.kind == "select":
+            return self.put(f"select i1 {args[0]}, i64 {args[1]}, i64 {args[2]}")
+        return self.put(f"{_TEST.get(expr.kind) or _INTEGER[expr.kind] + ' i64'} {args[0]}, {args[1]}")
+
+    def address(self, pointer: str, offset: int) -> str:
+        return self.put(f"getelementptr {self.real}, ptr {self.values[pointer]}, i64 {offset}")
+
+    def statement(self, statement: ir.Statement) -> None:
+        match statement:
+            case ir.Let(name, value, mutable=False):
+                self.values[name.text] = self.expression(value)
+            case ir.Let(name, value):
+                self.variables[name.text] = f"%v{next(self.numbers)}"
+                self.entry.append(f"  {self.variables[name.text]} = alloca {self.vector() if name.real else 'i64'}")
+                self.statement(ir.Set(name, value))
+            case ir.Set(name, value):
+                kind = self.vector() if name.real else "i64"
+                self.do(f"store {kind} {self.expression(value)}, ptr {self.variables[name.text]}")
+            case ir.Pointer(name, buffer, at):
+                offset = self.expression(at)
+                self.values[name] = self.put(f"getelementptr {self.real}, ptr {self.values[buffer]}, i64 {offset}")
+            case ir.Load(pointer, stride, targets):
+                loaded = self.load(pointer, stride, [offset for offset, _ in targets])
+                self.values |= {name.text: value for (_, name), value in zip(targets, loaded, strict=True)}
+            case ir.Store(pointer, stride, sources, add):
+                offsets = [offset for offset, _ in sources]
+                values = [self.expression(source) for _, source in sources]
+                if add:
+                    pairs = zip(self.load(pointer, stride, offsets), values, strict=True)
+                    values = [self.put(f"fadd {self.vector()} {old}, {new}") for old, new in pairs]
+                self.store(pointer, stride, offsets, values)
+            case ir.StoreSums():
+                self.store_sums(statement)
+            case ir.Prefetch(pointer, offset):
+                hints = (("i32", "0"), ("i32", "2"), ("i32", "1"))  # read, L2, data
+                self.do(self.call("void", "prefetch.p0", ("ptr", self.address(pointer, offset)), *hints))
+            case ir.Comment(text):
+                self.do(f"; {text}")
+            case ir.For():
+                self.loop(statement)
+            case ir.If(test, body):
+                label = f"if{next(self.numbers)}"
+                self.do(f"br i1 {self.expression(test)}, label %{label}, label %{label}.end")
+                self.lines.append(f"{label}:")
+                self.block(body)
+                self.do(f"br label %{label}.end")
+                self.lines.append(f"{label}.end:")
+            case ir.Lanes(lanes, active, body):
+                self.lanes, self.active = lanes, None if active is None else self.expression(active)
+                self.block(body)
+
+    def block(self, body: Sequence[ir.Statement]) -> None:
+        for statement in body:
+            self.statement(statement)
+
+    def loop(self, loop: ir.For) -> None:
+        label = f"for{next(self.numbers)}"
+        start, stop, step = map(self.expression, (loop.start, loop.stop, loop.step))
+        self.do(f"br label %{label}.start")
+        self.lines.append(f"{label}.start:")
+        self.do(f"br i1 {self.put(f'icmp slt i64 {start}, {stop}')}, label %{label}, label %{label}.end")
+        self.lines.append(f"{label}:")
+        at = self.values[loop.name.text] = self.put(f"phi i64 [{start}, %{label}.start], [%{label}.at, %{label}.next]")
+        self.block(loop.body)
+        self.do(f"br label %{label}.next")
+        self.lines.append(f"{label}.next:")
+        self.do(f"%{label}.at = add nsw i64 {at}, {step}")
+        self.do(f"br i1 {self.put(f'icmp slt i64 %{label}.at, {stop}')}, label %{label}, label %{label}.end")
+        self.lines.append(f"{label}.end:")
+
+    def active_mask(self, repeat: int = 1) -> tuple[str, str]:
+        """A mask with `repeat` bits for each lane."""
+        width = self.lanes * repeat
+        if self.active is None:
+            return f"<{width} x i1>", "splat (i1 true)"
+        bound = self.splat("i32", self.put(f"trunc i64 {self.active} to i32"), width)
+        lanes = _mask(at // repeat for at in range(width))
+        return f"<{width} x i1>", self.put(f"icmp slt {lanes}, {bound}")
+
+    def is_block(self, stride: int, offsets: Sequence[int]) -> bool:
+        return stride <= _SHUFFLE_STRIDE and list(offsets) == list(range(offsets[0], offsets[0] + stride))
+
+    def load(self, pointer: str, stride: int, offsets: Sequence[int]) -> list[str]:
+        lanes, alignment = self.lanes, ("i32", str(self.itemsize))
+        if stride == 0:
+            scalars = (self.put(f"load {self.real}, ptr {self.address(pointer, offset)}") for offset in offsets)
+            return [self.splat(self.real, scalar, lanes) for scalar in scalars]
+
+        def run(offset: int) -> str:
+            vector, address = self.vector(lanes * stride), self.address(pointer, offset)
+            if self.active is None:
+                return self.put(f"load {vector}, ptr {address}, align {self.itemsize}")
+            arguments = ("ptr", address), alignment, self.active_mask(stride), (vector, "zeroinitializer")
+            return self.put(self.call(vector, f"masked.load.{self.suffix(lanes * stride)}.p0", *arguments))
+
+        def gather(offset: int) -> str:
+            arguments = self.lane_addresses(pointer, offset, stride), alignment, self.active_mask()
+            name = f"masked.gather.{self.suffix(lanes)}.v{lanes}p0"
+            return self.put(self.call(self.vector(), name, *arguments, (self.vector(), "zeroinitializer")))
+
+        if stride == 1:
+            return [run(offset) for offset in offsets]
+        if not self.is_block(stride, offsets):
+            return [gather(offset) for offset in offsets]
+        block = run(offsets[0])
+        return [self.shuffle(lanes * stride, block, "poison", range(c, lanes * stride, stride)) for c in range(stride)]
+
+    def store(self, pointer: str, stride: int, offsets: Sequence[int], values: Sequence[str]) -> None:
+        lanes, alignment = self.lanes, ("i32", str(self.itemsize))
+        if stride > 1 and self.is_block(stride, offsets):
+            offsets, values = offsets[:1], [self.interleave(values)]
+        elif stride > 1:
+            for offset, value in zip(offsets, values, strict=True):
+                arguments = (self.vector(), value), self.lane_addresses(pointer, offset, stride), alignment
+                name = f"masked.scatter.{self.suffix(lanes)}.v{lanes}p0"
+                self.do(self.call("void", name, *arguments, self.active_mask()))
+            return
+        vector = self.vector(lanes * stride)
+        for offset, value in zip(offsets, values, strict=True):
+            address = self.address(pointer, offset)
+            if self.active is None:
+                self.do(f"store {vector} {value}, ptr {address}, align {self.itemsize}")
+            else:
+                arguments = (vector, value), ("ptr", address), alignment
+                name = f"masked.store.{self.suffix(lanes * stride)}.p0"
+                self.do(self.call("void", name, *arguments, self.active_mask(stride)))
+
+    def lane_addresses(self, pointer: str, offset: int, stride: int) -> tuple[str, str]:
+        offsets = _mask(range(0, self.lanes * stride, stride))
+        return f"<{self.lanes} x ptr>", self.put(f"getelementptr {self.real}, ptr {self.address(pointer, offset)}, {offsets}")
+
+    def interleave(self, values: Sequence[str]) -> str:
+        joined, width = list(values), self.lanes
+        while len(joined) > 1:
+            pairs = zip(joined[::2], [*joined[1::2], "poison"], strict=False)
+            joined = [self.shuffle(width, first, second, range(2 * width)) for first, second in pairs]
+            width *= 2
+        order = (c * self.lanes + lane for lane in range(self.lanes) for c in range(len(values)))
+        return self.shuffle(width, joined[0], "poison", order)
+
+    def store_sums(self, statement: ir.StoreSums) -> None:
+        # Each round halves the lanes that a value takes, and packs two vectors into one.
+        values = [self.expression(value) for value in statement.values]
+        for _ in range(self.lanes.bit_length() - 1):
+            merged = []
+            for first, second in zip(values[::2], [*values[1::2], "zeroinitializer"], strict=False):
+                even, odd = (self.shuffle(self.lanes, first, second, range(n, 2 * self.lanes, 2)) for n in (0, 1))
+                merged.append(self.put(f"fadd {self.vector()} {even}, {odd}"))
+            values = merged
+        vector = self.vector(len(statement.values))
+        sums = self.shuffle(self.lanes, values[0], "poison", range(len(statement.values)))
+        address = self.address(statement.pointer, statement.offset)
+        if statement.add != 0:
+            old = self.put(f"load {vector}, ptr {address}, align {self.itemsize}")
+            old = self.put(f"select i1 {self.expression(statement.add)}, {vector} {old}, {vector} zeroinitializer")
+            sums = self.put(f"fadd {vector} {old}, {sums}")
+        self.do(f"store {vector} {sums}, ptr {address}, align {self.itemsize}")

@@ -1,0 +1,99 @@
+"""Shares out a Plan's rows among threads, and sorts edges, on the CPU."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import partial
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..form import EDGE
+from ..ir import PARTS, Kernel, count_of
+from ..plan import Plan
+from ..runtime import Allocate, Launch, View
+from ..tuning import Tuning
+from ..walk import lookup_name, offsets_name
+from . import pool
+from .emit import emit
+from .jit import Library, Processor
+
+# A thread takes some 100 microseconds to wake: it has to get this many elements to earn that back.
+_WORK_PER_THREAD = 1 << 19
+_TASKS_PER_THREAD = 8
+
+
+@dataclass(frozen=True)
+class CpuRuntime:
+    processor: Processor
+    tuning: Tuning
+
+    def workers(self, threads: int | None) -> int:
+        return threads or pool.available_cores()
+
+    def compile(self, plan: Plan) -> Launch:
+        library = Library(emit(plan.kernels, plan.itemsize), self.processor)
+        functions = [library.function(kernel.name) for kernel in plan.kernels]
+
+        def launch(arguments: Mapping[str, int], workers: int, library: Library = library) -> None:
+            for kernel, function in zip(plan.kernels, functions, strict=True):
+                names = kernel.parameters.names
+                table = (ctypes.c_uint64 * len(names))(*[arguments[name] % 2**64 for name in names])
+                work = kernel.work * arguments[count_of(EDGE if kernel.walks else kernel.index).text]
+                threads = max(1, min(workers, work // _WORK_PER_THREAD))
+                pool.run(partial(function, table), _tasks(kernel, arguments, threads), threads)
+
+        return launch
+
+    def sort(
+        self,
+        indices: Mapping[str, tuple[View, int]],
+        counts: Mapping[str, int],
+        edges: int,
+        results: Mapping[str, View],
+        allocate: Allocate,
+    ) -> None:
+        given = {name: _array(view.address, edges, itemsize) for name, (view, itemsize) in indices.items()}
+        kept = np.logical_and.reduce([(given[name] >= 0) & (given[name] < counts[name]) for name in given])
+        rows = {name: np.where(kept, index, -1).astype(np.int32) for name, index in given.items()}
+        for owner, count in counts.items():
+            keys = np.where(kept, rows[owner], count)
+            # NumPy's stable sort of 16-bit keys is a radix sort, so this takes linear time.
+            order = np.argsort(keys.astype(np.uint16), kind="stable")
+            if count >= 1 << 16:
+                order = order[np.argsort((keys[order] >> 16).astype(np.uint16), kind="stable")]
+            offsets = _array(results[offsets_name(owner)].address, count + 1)
+            offsets[0] = 0
+            offsets[1:] = np.cumsum(np.bincount(keys, minlength=count + 1)[:count])
+            _array(results[lookup_name(owner, EDGE)].address, edges)[:] = order
+            for name in rows.keys() - {owner}:
+                _array(results[lookup_name(owner, name)].address, edges)[:] = rows[name][order]
+
+
+def _array(address: int, length: int, itemsize: int = 4) -> NDArray[Any]:
+    return np.frombuffer((ctypes.c_char * (length * itemsize)).from_address(address), dtype=f"i{itemsize}")
+
+
+def _tasks(kernel: Kernel, arguments: Mapping[str, int], threads: int) -> list[tuple[int, ...]]:
+    """(first row, end row, first column, end column, part) for each call of the kernel."""
+    rows = arguments[count_of(kernel.index).text]
+    if kernel.scatters:
+        runs = arguments[PARTS.text]
+    else:
+        runs = 1 if threads == 1 else threads * _TASKS_PER_THREAD
+    if kernel.walks and runs > 1:
+        offsets = _array(arguments[offsets_name(kernel.index)], rows + 1)
+        shares = (np.arange(runs) * int(offsets[-1]) // runs).astype(np.int32)
+        bounds = [*np.searchsorted(offsets, shares).tolist(), rows]
+    else:
+        bounds = [rows * run // runs for run in range(runs + 1)]
+    # Columns write apart, so giving them to different threads changes no bits. It does read memory
+    # in a worse order, and is done only where threads would stand idle.
+    columns = range(kernel.columns + 1) if threads >= 2 * runs else (0, kernel.columns)
+    return [
+        (*run, *span, part) for part, run in enumerate(pairwise(bounds)) if run[0] < run[1] for span in pairwise(columns)
+    ]

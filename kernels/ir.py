@@ -1,0 +1,246 @@
+"""The Kernel: loops and straight-line arithmetic on lanes, in no target's syntax.
+
+Integers are 64-bit and the same in all lanes. Reals have one value per lane.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+
+class _Operators:
+    __slots__ = ()
+
+    def __add__(self, other: Expr) -> Expr:
+        return op("add", self, other)  # type: ignore[arg-type]
+
+    def __sub__(self, other: Expr) -> Expr:
+        return op("sub", self, other)  # type: ignore[arg-type]
+
+    def __mul__(self, other: Expr) -> Expr:
+        return op("mul", self, other)  # type: ignore[arg-type]
+
+
+@dataclass(frozen=True, slots=True)
+class Name(_Operators):
+    text: str
+    real: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Op(_Operators):
+    """Reals: add, mul, fma. Integers: add, sub, mul, div, min, max, select, and the tests lt, le, and."""
+
+    kind: str
+    args: tuple[Expr, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Lookup(_Operators):
+    """An element of an int32 buffer."""
+
+    buffer: str
+    at: Expr
+
+
+Expr = Name | Op | Lookup | int | float
+
+
+def op(kind: str, *args: Expr) -> Expr:
+    """An operation, less the integer identities that would clutter the source."""
+    if isinstance(args[-1], int) and (kind, args[-1]) in (("add", 0), ("sub", 0), ("mul", 1), ("div", 1)):
+        return args[0]
+    return Op(kind, args)
+
+
+def is_real(expr: Expr) -> bool:
+    if isinstance(expr, Op):
+        return is_real(expr.args[-1])
+    return expr.real if isinstance(expr, Name) else isinstance(expr, float)
+
+
+@dataclass(frozen=True, slots=True)
+class Let:
+    name: Name
+    value: Expr
+    mutable: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Set:
+    name: Name
+    value: Expr
+
+
+@dataclass(frozen=True, slots=True)
+class Pointer:
+    """Names the address of element `at` of a buffer of reals."""
+
+    name: str
+    buffer: str
+    at: Expr
+
+
+@dataclass(frozen=True, slots=True)
+class Load:
+    """For each (offset, name): lane n reads pointer[offset + n * stride]. Idle lanes read zero."""
+
+    pointer: str
+    stride: int
+    values: tuple[tuple[int, Name], ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Store:
+    """For each (offset, value): active lane n writes, or adds to, pointer[offset + n * stride]."""
+
+    pointer: str
+    stride: int
+    values: tuple[tuple[int, Expr], ...]
+    add: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class StoreSums:
+    """Value n, summed over lanes, goes to pointer[offset + n], or is added there if `add` holds.
+
+    There are no more values than lanes.
+    """
+
+    pointer: str
+    offset: int
+    values: tuple[Expr, ...]
+    add: Expr
+
+
+@dataclass(frozen=True, slots=True)
+class Prefetch:
+    """Asks for pointer[offset + n * stride] in L2. It may point anywhere."""
+
+    pointer: str
+    offset: int
+    stride: int
+
+
+@dataclass(frozen=True, slots=True)
+class Comment:
+    text: str
+
+
+@dataclass(frozen=True, slots=True)
+class For:
+    name: Name
+    start: Expr
+    stop: Expr
+    body: Sequence[Statement]
+    step: Expr = 1
+
+
+@dataclass(frozen=True, slots=True)
+class If:
+    test: Expr
+    body: Sequence[Statement]
+
+
+@dataclass(frozen=True, slots=True)
+class Lanes:
+    """Runs `body` on `count` lanes, of which the first `active` (None: all) touch memory."""
+
+    count: int
+    active: Expr | None
+    body: Sequence[Statement]
+
+
+Statement = Let | Set | Pointer | Load | Store | StoreSums | Prefetch | Comment | For | If | Lanes
+
+# What a runtime tells a body: its row, its columns, its private copy of scattered outputs, its thread.
+ROW = Name("row")
+COLUMN = Name("column")
+COLUMN_END = Name("column_end")
+PART = Name("part")
+WORKER = Name("worker")
+# How many private copies there are.
+PARTS = Name("parts")
+
+
+def count_of(index: str) -> Name:
+    """The parameter that holds the number of rows that `index` ranges over."""
+    return Name(f"{index}_count")
+
+
+@dataclass(frozen=True)
+class Parameters:
+    """A kernel's arguments, in the order in which they are passed."""
+
+    reads: tuple[str, ...]
+    writes: tuple[str, ...]
+    lookups: tuple[str, ...]
+    scalars: tuple[str, ...]
+
+    @cached_property
+    def names(self) -> tuple[str, ...]:
+        return self.reads + self.writes + self.lookups + self.scalars
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """A body that runs once for every row of `index` and every one of `columns`."""
+
+    name: str
+    index: str
+    columns: int
+    body: Sequence[Statement]
+    writes: frozenset[str]
+    work: int
+    """Roughly the elements that it touches per edge if it `walks`, else per row."""
+    walks: bool = False
+    """Whether a row's work is a loop over its edges."""
+    scatters: bool = False
+    """Whether the rows have to be cut into exactly PARTS runs, each done in order."""
+
+    @cached_property
+    def parameters(self) -> Parameters:
+        """Everything that the body uses and does not define."""
+        buffers: set[str] = set()
+        lookups: set[str] = set()
+        used = {count_of(self.index).text}
+        defined = {name.text for name in (ROW, COLUMN, COLUMN_END, PART, WORKER)}
+        for statement in flatten(self.body):
+            if isinstance(statement, Let | For):
+                defined.add(statement.name.text)
+            elif isinstance(statement, Pointer):
+                buffers.add(statement.buffer)
+            pending = list(_integers(statement))
+            while pending:
+                match pending.pop():
+                    case Name(text):
+                        used.add(text)
+                    case Op(_, args):
+                        pending += args
+                    case Lookup(buffer, at):
+                        lookups.add(buffer)
+                        pending.append(at)
+        kinds = (buffers - self.writes, buffers & self.writes, lookups, used - defined)
+        return Parameters(*(tuple(sorted(kind)) for kind in kinds))
+
+
+def flatten(body: Iterable[Statement]) -> Iterator[Statement]:
+    for statement in body:
+        yield statement
+        if isinstance(statement, For | If | Lanes):
+            yield from flatten(statement.body)
+
+
+def _integers(statement: Statement) -> tuple[Expr | None, ...]:
+    match statement:
+        case Let(name, value) | Set(name, value) if not name.real:
+            return (value,)
+        case Pointer(at=value) | If(test=value) | StoreSums(add=value):
+            return (value,)
+        case Lanes(active=active):
+            return (active,)
+        case For(start=start, stop=stop, step=step):
+            return (start, stop, step)
+    return ()

@@ -1,0 +1,137 @@
+"""The loop nest around the arithmetic: rows, chunks of edges, groups, steps, passes, edges."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from . import prefetch
+from .access import GroupMemory, memories
+from .arithmetic import PassBuilder
+from .form import EDGE
+from .ir import COLUMN, ROW, Expr, For, If, Kernel, Let, Lookup, Name, Set, Statement, op
+from .moves import STEP, in_columns, move, move_in, move_out, on_lanes
+from .placement import Placement
+from .schedule import Group, Pass, Schedule, slots_of
+from .walk import lookup_name, offsets_name
+
+BEGIN, END = Name("begin"), Name("end")
+FIRST, LAST = Name("first"), Name("last")
+POSITION = Name("position")
+
+
+def contraction(plan: Schedule, placement: Placement) -> Kernel:
+    """The kernel that does a Schedule's arithmetic."""
+    walks = plan.owner != EDGE
+    offsets = offsets_name(plan.owner)
+    body: list[Statement] = [
+        Let(BEGIN, Lookup(offsets, ROW) if walks else ROW),
+        Let(END, Lookup(offsets, ROW + 1) if walks else ROW + 1),
+    ]
+    body += _on_warps(plan, placement) if plan.tuning.warps else _on_cores(plan, placement)
+    placed = [*placement.inputs.values(), *placement.partials.values()]
+    writes = {p.direct.name for p in placed if p.staged}
+    writes |= {storage.name for p in placement.partials.values() for storage in (p.array, p.direct)}
+    return Kernel(
+        f"partials_{'_'.join(plan.form.wanted)}",
+        plan.owner,
+        plan.total_columns,
+        body,
+        frozenset(writes),
+        work=sum(p.operand.width for p in placed if not plan.stationary(p.operand.name)),
+        walks=walks,
+        scatters=any(p.direct.private == "part" for p in placed),
+    )
+
+
+def _varying(plan: Schedule, pieces: Pass) -> list[str]:
+    """The indices whose rows change from edge to edge."""
+    return sorted({plan.form[slot.operand].index for slot in slots_of(pieces)} - {plan.owner})
+
+
+def _on_warps(plan: Schedule, placement: Placement) -> list[Statement]:
+    """A warp owns one step of one group, and hides latency by loading early."""
+    body = []
+    column = 0
+    for group, memory in zip(plan.groups, memories(plan, placement), strict=True):
+        passes = [_warp_pass(plan, placement, group, memory, pieces) for pieces in group.passes]
+        body.append(in_columns(column, group.steps, [Let(STEP, COLUMN - column), *passes]))
+        column += group.steps
+    return body
+
+
+def _warp_pass(plan: Schedule, placement: Placement, group: Group, memory: GroupMemory, pieces: Pass) -> Statement:
+    builder = PassBuilder(plan, memory)
+    before, each = builder.before.statements, builder.each.statements
+    for index in _varying(plan, pieces):
+        upcoming = Name(f"next_{index}")
+        before.append(Let(upcoming, prefetch.row_at(plan, index, BEGIN), mutable=True))
+        each += [Let(Name(index), upcoming), Set(upcoming, prefetch.row_at(plan, index, POSITION + 1))]
+    ahead: Sequence[Statement] = []
+    if plan.owner != EDGE:
+        # Each edge's own numbers come from DRAM, so their loads lead the loop.
+        for piece in pieces:
+            for at, slot in enumerate(piece.path.slots):
+                operand = plan.form[slot.operand]
+                if operand.index == EDGE and not operand.broadcast and slot in plan.form.read_slots(piece.path):
+                    for components, _ in piece.path.coefficients:
+                        memory.load(builder.each, slot, components[at])
+        if plan.tuning.prefetch:
+            ahead = prefetch.same_columns(plan, placement, memory, pieces, POSITION).statements
+    each += ahead[:1]
+    builder.build(pieces)
+    loop = For(POSITION, BEGIN, END, [*each, *ahead[1:]])
+    return on_lanes(group.channels, group.lanes, [*before, loop, *builder.after.statements])
+
+
+def _on_cores(plan: Schedule, placement: Placement) -> list[Statement]:
+    """A thread owns whole groups, and takes all of them through one chunk of edges at a time."""
+    builders = [[PassBuilder(plan, memory) for _ in group.passes] for group, memory in _members(plan, placement)]
+    for group, members in zip(plan.groups, builders, strict=True):
+        for pieces, builder in zip(group.passes, members, strict=True):
+            builder.build(pieces)
+    work = sum(g.steps * len(b.each.statements) for g, members in zip(plan.groups, builders, strict=True) for b in members)
+
+    rows = prefetch.WholeRows(plan, placement)
+    chunk: list[Statement] = [Let(LAST, op("min", FIRST + Name("chunk"), END)), *rows.start(FIRST)]
+    for column, (group, memory) in enumerate(_members(plan, placement)):
+        passes = []
+        for pieces, builder in zip(group.passes, builders[column], strict=True):
+            each: list[Statement] = [
+                Let(Name(index), Lookup(lookup_name(plan.owner, index), POSITION)) for index in _varying(plan, pieces)
+            ]
+            moves, lines = rows.advance(len(builder.each.statements) / work)
+            each += [*moves, *prefetch.spread(builder.each.statements, lines)]
+            loop = For(POSITION, FIRST, LAST, each)
+            passes.append(on_lanes(group.channels, group.lanes, [*builder.before.statements, loop, *builder.after.statements]))
+        chunk.append(in_columns(column, 1, [For(STEP, 0, group.steps, passes)]))
+
+    stages = [_staging(plan, placement, group) for group in plan.groups]
+    return [
+        *(in_columns(column, 1, stage_in) for column, (stage_in, _) in enumerate(stages)),
+        Let(Name("chunk"), _even_chunk(END - BEGIN, plan.tuning.chunk)),
+        For(FIRST, BEGIN, END, chunk, step=Name("chunk")),
+        *(in_columns(column, 1, stage_out) for column, (_, stage_out) in enumerate(stages)),
+    ]
+
+
+def _members(plan: Schedule, placement: Placement) -> list[tuple[Group, GroupMemory]]:
+    return list(zip(plan.groups, memories(plan, placement), strict=True))
+
+
+def _even_chunk(edges: Expr, most: int) -> Expr:
+    chunks = op("max", op("div", op("add", edges, most - 1), most), 1)
+    return op("div", op("sub", op("add", edges, chunks), 1), chunks)
+
+
+def _staging(plan: Schedule, placement: Placement, group: Group) -> tuple[list[Statement], list[Statement]]:
+    """Moves between the caller's layout and the thread's own copy of a row, before and after its edges."""
+    stage_in, stage_out = [], []
+    for slot in group.slots:
+        if (placed := placement.inputs.get(slot.operand)) and placed.staged:
+            stage_in.append(move_in(plan, placed, slot.segment))
+        if (placed := placement.partials.get(slot.operand)) and placed.staged:
+            if placed.zeroed:
+                target = placed.direct, placed.direct.places[slot.segment][0]
+                stage_in.append(move(plan, plan.form.segment(slot), target, placed.direct, (), ROW))
+            stage_out.append(move_out(plan, placed, slot.segment))
+    return stage_in, stage_out

@@ -1,0 +1,139 @@
+"""Loops that only move numbers: changes of layout, sums of copies, and zeros."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from .form import EDGE, Segment
+from .ir import (
+    COLUMN,
+    COLUMN_END,
+    PARTS,
+    ROW,
+    Expr,
+    For,
+    If,
+    Kernel,
+    Lanes,
+    Let,
+    Load,
+    Lookup,
+    Name,
+    Pointer,
+    Set,
+    Statement,
+    Store,
+    count_of,
+    op,
+)
+from .placement import Placed
+from .schedule import Schedule
+from .storage import Place, Storage, spans
+from .walk import lookup_name, offsets_name
+
+STEP = Name("step")
+
+
+def in_columns(first: int, count: int, body: Sequence[Statement]) -> Statement:
+    """Run `body` if any of these columns is the caller's."""
+    return If(op("and", op("lt", first, COLUMN_END), op("lt", COLUMN, first + count)), body)
+
+
+def on_lanes(channels: int, lanes: int, body: Sequence[Statement]) -> Statement:
+    """Run `body` on the channels of STEP."""
+    return Lanes(lanes, op("sub", channels, STEP * lanes) if channels % lanes else None, body)
+
+
+def move(
+    plan: Schedule, segment: Segment, target: tuple[Storage, Place], source: Storage, copies: Sequence[Place], row: Expr
+) -> Statement:
+    """Set one segment of a row to the sum of its `copies`, in order: zero if there are none."""
+    channels, components = segment
+    storage, place = target
+    lanes = plan.tuning.lanes(channels, plan.itemsize)
+    totals: list[Expr] = [0.0] * components
+
+    def summed(part: Expr) -> tuple[list[Statement], list[Expr]]:
+        body: list[Statement] = [Pointer("source", source.name, STEP * copies[0].step + source.row(row, part))]
+        terms = [[Name(f"copy{n}_{c}", real=True) for c in range(components)] for n in range(len(copies))]
+        sums: list[Expr] = list(terms[0])
+        for copy, names in zip(copies, terms, strict=True):
+            body.append(Load("source", copy.lane, tuple((copy.at(c), name) for c, name in enumerate(names))))
+        for names in terms[1:]:
+            sums = [op("add", total, name) for total, name in zip(sums, names, strict=True)]
+        return body, sums
+
+    body: list[Statement] = []
+    if copies and source.private == "part":
+        variables = [Name(f"total{c}", real=True) for c in range(components)]
+        loads, sums = summed(Name("from_part"))
+        adds = [Set(total, total + value) for total, value in zip(variables, sums, strict=True)]
+        body = [*(Let(total, 0.0, mutable=True) for total in variables), For(Name("from_part"), 0, PARTS, loads + adds)]
+        totals = list(variables)
+    elif copies:
+        body, totals = summed(0)
+    body.append(Pointer("target", storage.name, STEP * place.step + storage.row(row)))
+    body.append(Store("target", place.lane, tuple((place.at(c), total) for c, total in enumerate(totals))))
+    return For(STEP, 0, -(-channels // lanes), [on_lanes(channels, lanes, body)])
+
+
+def move_in(plan: Schedule, placed: Placed, number: int) -> Statement:
+    """Bring one segment of ROW to where the arithmetic reads it."""
+    target = placed.direct, placed.direct.places[number][0]
+    return move(plan, spans(placed.operand)[number], target, placed.array, placed.array.places[number], ROW)
+
+
+def move_out(plan: Schedule, placed: Placed, number: int, row: Expr = ROW, *, zero: bool = False) -> Statement:
+    """Bring one segment of a partial to the caller's array."""
+    target = placed.array, placed.array.places[number][0]
+    copies = () if zero else placed.direct.places[number]
+    return move(plan, spans(placed.operand)[number], target, placed.direct, copies, row)
+
+
+def clear(plan: Schedule, storage: Storage, row: Expr, part: Expr = 0) -> Statement:
+    """Zero a whole row."""
+    lanes = plan.tuning.lanes(storage.width, plan.itemsize)
+    body = [Pointer("target", storage.name, STEP * lanes + storage.row(row, part)), Store("target", 1, ((0, 0.0),))]
+    return For(STEP, 0, -(-storage.width // lanes), [on_lanes(storage.width, lanes, body)])
+
+
+def prepare(plan: Schedule, index: str, inputs: Sequence[Placed], partials: Sequence[Placed]) -> Kernel | None:
+    """The kernel that packs inputs and zeros sums, over the rows of `index`, before the arithmetic."""
+    packs = [p for p in inputs if p.direct.scratch and not p.staged]
+    zeros = [p for p in partials if p.zeroed and not p.staged]
+    columns = [move_in(plan, p, n) for p in packs for n, copies in enumerate(p.direct.places) if copies]
+    for placed in zeros:
+        part = Name("to_part")
+        columns.append(For(part, 0, PARTS if placed.direct.private else 1, [clear(plan, placed.direct, ROW, part)]))
+    body = [in_columns(n, 1, [statement]) for n, statement in enumerate(columns)]
+    return _kernel(f"prepare_{index}", index, len(columns), body, [p.direct for p in packs + zeros])
+
+
+def finish(plan: Schedule, index: str, partials: Sequence[Placed]) -> Kernel | None:
+    """The kernel that sums copies, and zeros all that the arithmetic left out, over the rows of `index`."""
+    row = Name(EDGE) if index == EDGE != plan.owner else ROW
+    used = {slot for group in plan.groups for slot in group.slots}
+    columns = []
+    for placed in partials:
+        copied = placed.direct.scratch and not placed.staged
+        for number, (channels, components) in enumerate(spans(placed.operand)):
+            if channels * components and (copied or (placed.operand.name, number) not in used):
+                columns.append(move_out(plan, placed, number, row, zero=not copied))
+    arrays = [placed.array for placed in partials]
+    if row is ROW:
+        body = [in_columns(n, 1, [statement]) for n, statement in enumerate(columns)]
+        return _kernel(f"finish_{index}", index, len(columns), body, arrays)
+    # Rows are positions in the owner's order here, in which dropped edges come last.
+    kept = Lookup(offsets_name(plan.owner), count_of(plan.owner))
+    body = [
+        Let(row, Lookup(lookup_name(plan.owner, EDGE), ROW)),
+        If(op("lt", ROW, kept), columns),
+        If(op("le", kept, ROW), [clear(plan, array, row) for array in arrays]),
+    ]
+    work = sum(p.direct.width for p in partials if p.direct.scratch)
+    return Kernel(f"finish_{index}", index, 1, body, frozenset(a.name for a in arrays), work) if partials else None
+
+
+def _kernel(name: str, index: str, columns: int, body: Sequence[Statement], writes: Sequence[Storage]) -> Kernel | None:
+    work = 4 * sum(storage.width for storage in writes)
+    return Kernel(name, index, columns, body, frozenset(s.name for s in writes), work) if columns else None

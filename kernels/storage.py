@@ -1,0 +1,91 @@
+"""Where an operand's numbers lie: in the caller's array, or rearranged in the workspace."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from .form import Operand, Segment
+from .ir import PART, WORKER, Expr, Name, count_of, op
+from .tuning import Tuning
+
+Private = Literal["part", "worker"] | None
+
+
+@dataclass(frozen=True)
+class Place:
+    """A segment within a row, as strides in elements."""
+
+    offset: int
+    step: int
+    lane: int
+    component: int
+
+    def at(self, component: int) -> int:
+        return self.offset + component * self.component
+
+
+@dataclass(frozen=True)
+class Storage:
+    """A buffer of rows. `places[segment]` lists the copies of that segment, whose sum is its value.
+
+    A `private` buffer exists once for each part, or as a single row for each worker.
+    """
+
+    name: str
+    index: str
+    width: int
+    places: tuple[tuple[Place, ...], ...]
+    scratch: bool = False
+    private: Private = None
+
+    def row(self, row: Expr, part: Expr = PART) -> Expr:
+        """The element at which a row starts."""
+        if not self.scratch:
+            return op("mul", row, Name(f"{self.name}_stride"))
+        if self.private == "worker":
+            return WORKER * self.width
+        if self.private == "part":
+            row = op("add", count_of(self.index) * part, row)
+        return op("mul", row, self.width)
+
+
+def partial_name(operand: str) -> str:
+    """The buffer that receives the partial by an operand."""
+    return f"by_{operand}"
+
+
+def spans(operand: Operand) -> tuple[Segment, ...]:
+    """The segments as lanes move them: a broadcast row is one run of channels."""
+    return (Segment(operand.width, 1),) if operand.broadcast else operand.segments
+
+
+def given(name: str, operand: Operand, tuning: Tuning, itemsize: int) -> Storage:
+    """The caller's layout."""
+    places = []
+    for offset, (channels, components) in zip(operand.offsets, spans(operand), strict=False):
+        lane, component = (components, 1) if operand.interleaved else (1, channels)
+        places.append((Place(offset, lane * tuning.lanes(channels, itemsize), lane, component),))
+    return Storage(name, operand.index, operand.width, tuple(places))
+
+
+def packed(
+    name: str, operand: Operand, copies: Sequence[int], tuning: Tuning, itemsize: int, private: Private = None
+) -> Storage:
+    """A workspace layout, [segment, copy, step, component, lane], in which every access is one aligned vector."""
+    places = []
+    width = 0
+    for count, (channels, components) in zip(copies, spans(operand), strict=True):
+        lanes = tuning.lanes(channels, itemsize)
+        size = channels
+        if not operand.broadcast:
+            width += -width % lanes
+            size = (channels + -channels % lanes) * components
+        places.append(tuple(Place(width + n * size, lanes * components, 1, lanes) for n in range(count)))
+        width += count * size
+    if not operand.broadcast:
+        # An odd number of whole cache lines, so that one column of many rows spreads over all cache sets.
+        line = 32 if tuning.warps else 64 // itemsize
+        width = (-(-width // line) | 1) * line
+    return Storage(name, operand.index, width, tuple(places), scratch=True, private=private)

@@ -1,0 +1,56 @@
+"""Every tuning constant, in one table."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+UNLIMITED = 1 << 30
+
+
+@dataclass(frozen=True)
+class Tuning:
+    """What the generator knows of a target.
+
+    A *step* is as many channels as there are lanes. A *pass* is one loop over a node's edges
+    for some paths and one step. A *column* is the work on a node that one thread or warp owns.
+    """
+
+    warps: bool
+    """Lanes are the threads of a warp, and each step of each pass can be a column of its own."""
+    vector_bytes: int = 0
+    """Width of a SIMD register."""
+    accumulators: int = UNLIMITED
+    """Sums that a pass may carry from edge to edge."""
+    live_values: int = UNLIMITED
+    """Values of every kind that a pass may need at once."""
+    coefficients: int = 600
+    """Coefficients in a pass; compile time grows faster than the length of a loop."""
+    hoist: bool = True
+    """Apply the coefficients once per node, outside the loop over its edges."""
+    min_columns: int = 1
+    """Cut passes until a node has this many columns, so that small graphs fill the device."""
+    chunk: int = 0
+    """Most edges that all passes finish before the next ones start, so that they stay in L1. 0: all."""
+    prefetch: int = 0
+    """How many edges ahead rows are prefetched. 0: never."""
+    parts: int = 0
+    """Most private copies of an output that is scattered to. 0: never scatter."""
+    warps_per_block: int = 0
+    column_tile: int = 1
+    """Columns of one node that run side by side: more favour DRAM bursts, fewer favour L2."""
+    registers: int = 0
+    """Launch bound on registers per thread in float32; float64 gets twice as many."""
+
+    def lanes(self, channels: int, itemsize: int) -> int:
+        if self.warps:
+            return 32
+        return min(self.vector_bytes // itemsize, 1 << (max(channels, 1) - 1).bit_length())
+
+
+AVX512 = Tuning(warps=False, vector_bytes=64, accumulators=24, chunk=12, prefetch=12, parts=8)
+AVX2 = replace(AVX512, vector_bytes=32, accumulators=11)
+NEON = replace(AVX512, vector_bytes=16)
+SSE = replace(AVX2, vector_bytes=16)
+
+# Chosen from register counts and traffic estimates. `make gpu-check` sweeps them on a card.
+CUDA = Tuning(warps=True, live_values=80, min_columns=10, prefetch=3, warps_per_block=4, column_tile=2, registers=128)

@@ -1,0 +1,32 @@
+"""The edges in the order in which a kernel visits them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from .form import EDGE
+
+MAX_COUNT = 2**31 - 2
+"""Most edges, and most rows of any index: positions and rows are stored as int32."""
+
+
+def offsets_name(owner: str) -> str:
+    """The int32 array in which row r of `owner` has positions offsets[r] to offsets[r + 1].
+
+    Within a row, edges keep their given order. Edges with any index out of range follow the last row.
+    """
+    return f"{owner}_offsets"
+
+
+def lookup_name(owner: str, index: str) -> str:
+    """The int32 array that holds `index` at each position of `owner`'s order; -1 for a dropped edge's rows."""
+    return f"{index}_by_{owner}"
+
+
+def array_lengths(counts: Mapping[str, int], edges: int) -> dict[str, int]:
+    """The arrays that a sort by each index of `counts` produces."""
+    lengths = {}
+    for owner, count in counts.items():
+        lengths[offsets_name(owner)] = count + 1
+        lengths |= {lookup_name(owner, index): edges for index in (EDGE, *counts) if index != owner}
+    return lengths
