@@ -67,7 +67,7 @@ class Resources:
 
 def resources(source: str, architecture: str) -> dict[str, Resources]:
     """Compile to a cubin with the options that `RawModule` uses. Needs NVRTC, but no GPU or driver."""
-    nvrtc = importlib.import_module("cupy.cuda.nvrtc")
+    nvrtc = importlib.import_module("cupy.cuda").nvrtc
     program = nvrtc.createProgram(source, "gpuconv.cu", [], [])
     try:
         try:
