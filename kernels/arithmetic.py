@@ -15,12 +15,12 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Sequence
-from itertools import count, groupby
+from itertools import groupby
 from typing import Protocol
 
 from .form import Coefficient, Slot
 from .ir import Comment, Expr, Let, Name, Op, Set, Statement
-from .schedule import Pass, Piece, Schedule
+from .schedule import Combination, Pass, Piece, Schedule, combination
 
 Sums = dict[int, Expr]
 
@@ -83,7 +83,7 @@ class PassBuilder:
         self._plan = plan
         self._form = plan.form
         self._memory = memory
-        self._numbers = count()
+        self._moments: dict[tuple[Slot, Combination], Name] = {}
         self._edge_sums: dict[Slot, Sums] = {}
         self._node_sums: dict[Slot, Sums] = {}
         self._carried: dict[tuple[Slot, int], Name] = {}
@@ -135,21 +135,20 @@ class PassBuilder:
 
     def _pivot(self, piece: Piece, coefficients: Sequence[Coefficient], outer: list[Expr], needed: bool) -> Expr | None:
         slot = piece.path.slots[0]
-        if slot.operand in self._form.wanted:
-            if piece.hoisted:
-                moment = self._accumulator(f"p{next(self._numbers)}")
-                self.each.increase(moment, outer)
-                for components, value in coefficients:
-                    self._add(self.after, self._node_sums, slot, components[0], [moment, value])
-            else:
-                for components, value in coefficients:
-                    self._accumulate(slot, components[0], [*outer, value])
-        total = None
-        if needed:
-            block = self.before if piece.hoisted else self.each
+        terms, negated = combination(coefficients)
+        if slot.operand in self._form.wanted and piece.hoisted:
+            if (slot, terms) not in self._moments:
+                moment = self._moments[slot, terms] = self._accumulator(f"p{len(self._moments)}")
+                for component, value in terms:
+                    self._add(self.after, self._node_sums, slot, component, [moment, value])
+            self.each.increase(self._moments[slot, terms], [*outer[:-1], Op("neg", (outer[-1],)) if negated else outer[-1]])
+        elif slot.operand in self._form.wanted:
             for components, value in coefficients:
-                total = block.add_product(total, [self._value(slot, components[0]), value])
-        return total
+                self._accumulate(slot, components[0], [*outer, value])
+        total = None
+        for component, value in terms if needed else ():
+            total = (self.before if piece.hoisted else self.each).add_product(total, [self._value(slot, component), value])
+        return Op("neg", (total,)) if negated and total is not None else total
 
     def _value(self, slot: Slot, component: int) -> Name:
         block = self.before if self._plan.stationary(slot.operand) else self.each

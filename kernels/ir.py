@@ -31,7 +31,7 @@ class Name(_Operators):
 
 @dataclass(frozen=True, slots=True)
 class Op(_Operators):
-    """Reals: add, mul, fma. Integers: add, sub, mul, div, min, max, select, and the tests lt, le, and."""
+    """Reals: add, mul, fma, neg. Integers: add, sub, mul, div, min, max, select, and the tests lt, le, and."""
 
     kind: str
     args: tuple[Expr, ...]
@@ -136,6 +136,8 @@ class For:
     stop: Expr
     body: Sequence[Statement]
     step: Expr = 1
+    nonempty: bool = False
+    """A promise that start < stop."""
 
 
 @dataclass(frozen=True, slots=True)

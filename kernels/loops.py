@@ -99,9 +99,10 @@ def _on_cores(plan: Schedule, placement: Placement) -> list[Statement]:
             each: list[Statement] = [
                 Let(Name(index), Lookup(lookup_name(plan.owner, index), POSITION)) for index in _varying(plan, pieces)
             ]
-            moves, lines = rows.advance(len(builder.each.statements) / work)
-            each += [*moves, *prefetch.spread(builder.each.statements, lines)]
-            loop = For(POSITION, FIRST, LAST, each)
+            pointers, lines, moves = rows.advance(len(builder.each.statements) / work)
+            # Branches come first: LLVM would sink arithmetic past one, and run out of registers.
+            each = [*pointers, *moves, *each, *prefetch.spread(builder.each.statements, lines)]
+            loop = For(POSITION, FIRST, LAST, each, nonempty=True)
             passes.append(on_lanes(group.channels, group.lanes, [*builder.before.statements, loop, *builder.after.statements]))
         chunk.append(in_columns(column, 1, [For(STEP, 0, group.steps, passes)]))
 

@@ -46,47 +46,43 @@ class WholeRows:
 
     def __init__(self, plan: Schedule, placement: Placement) -> None:
         self._plan = plan
-        self._streams: dict[tuple[str, int], list[Storage]] = {}
+        self._streams: dict[int, list[Storage]] = {}
         for placed in (*placement.inputs.values(), *placement.partials.values()):
             if placed.operand.index == EDGE and not placed.operand.broadcast:
-                self._streams.setdefault((EDGE, placed.array.width), []).append(placed.array)
-        self.applies = op("le", plan.total_columns, COLUMN_END - COLUMN)
+                self._streams.setdefault(placed.array.width, []).append(placed.array)
 
-    def start(self, position: Expr) -> list[Statement]:
-        ahead = op("add", position, self._plan.tuning.prefetch)
-        return [
-            Let(cursor, value, mutable=True)
-            for number in range(len(self._streams))
-            for cursor, value in zip(self._cursor(number), (ahead, 0), strict=True)
-        ]
+    def start(self, first: Expr) -> list[Statement]:
+        statements: list[Statement] = []
+        for width in self._streams:
+            position, offset = self._cursor(width)
+            statements += [Let(position, op("add", first, self._plan.tuning.prefetch), True), Let(offset, 0, True)]
+            statements += [Let(name, value, mutable=True) for name, value in self._row_starts(width)]
+        return statements
 
-    def advance(self, share: float) -> tuple[list[Statement], list[Statement]]:
-        """Statements that move on by `share` of a row, and the prefetches to issue after them."""
-        moves: list[Statement] = []
+    def advance(self, share: float) -> tuple[list[Statement], list[Statement], list[Statement]]:
+        """For `share` of a row: pointers to it, the prefetches, and statements that move on past it."""
+        pointers: list[Statement] = []
         prefetches: list[Statement] = []
-        for number, ((index, width), storages) in enumerate(self._streams.items()):
-            position, offset = self._cursor(number)
+        moves: list[Statement] = []
+        for width, storages in self._streams.items():
+            position, offset = self._cursor(width)
             amount = min(width, int(width * share) + 1)
-            row, moved = Name(f"stream{number}_row"), Name(f"stream{number}_moved")
-            within = op("lt", moved, width)
-            moves.append(Let(row, row_at(self._plan, index, position)))
-            moves += [Pointer(f"{s.name}_stream", s.name, offset + s.row(row)) for s in storages]
-            moves += [
-                Let(moved, offset + amount),
-                Set(offset, op("select", within, moved, moved - width)),
-                Set(position, op("select", within, position, position + 1)),
-            ]
+            starts = self._row_starts(width)
+            for storage, (start, _) in zip(storages, starts, strict=True):
+                pointers.append(Pointer(f"{storage.name}_stream", storage.name, start + offset))
             lines = range(0, amount, _LINE_BYTES // self._plan.itemsize)
             prefetches += [Prefetch(f"{s.name}_stream", line, 0) for line in lines for s in storages]
-        return moves, prefetches
+            next_row = [Set(offset, offset - width), Set(position, position + 1), *(Set(*pair) for pair in starts)]
+            moves += [Set(offset, offset + amount), If(op("le", width, offset), next_row)]
+        return pointers, prefetches, moves
 
-    def otherwise(self, body: Sequence[Statement]) -> Statement:
-        """Run `body` in a thread that has only some of the columns, and so no use for whole rows."""
-        return If(op("lt", COLUMN_END - COLUMN, self._plan.total_columns), body)
+    def _row_starts(self, width: int) -> list[tuple[Name, Expr]]:
+        row = row_at(self._plan, EDGE, self._cursor(width)[0])
+        return [(Name(f"{storage.name}_start"), storage.row(row)) for storage in self._streams[width]]
 
     @staticmethod
-    def _cursor(number: int) -> tuple[Name, Name]:
-        return Name(f"stream{number}_position"), Name(f"stream{number}_offset")
+    def _cursor(width: int) -> tuple[Name, Name]:
+        return Name(f"stream{width}_position"), Name(f"stream{width}_offset")
 
 
 def spread(body: Sequence[Statement], extras: Sequence[Statement]) -> list[Statement]:

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import groupby
 from typing import TypeVar
 
-from .form import EDGE, Form, Path, Slot
+from .form import EDGE, Coefficient, Form, Path, Slot
 from .tuning import Tuning
 
 T = TypeVar("T")
@@ -25,6 +26,16 @@ class Piece:
 
 
 Pass = tuple[Piece, ...]
+Combination = tuple[tuple[int, float], ...]
+
+
+def combination(coefficients: Sequence[Coefficient]) -> tuple[Combination, bool]:
+    """The sum over the pivot's components that some coefficients stand for, and whether to negate it.
+
+    Many are equal up to sign, and then share one register.
+    """
+    negated = coefficients[0][1] < 0
+    return tuple((components[0], -value if negated else value) for components, value in coefficients), negated
 
 
 @dataclass(frozen=True)
@@ -176,7 +187,8 @@ def _demand(plan: Schedule, piece: Piece) -> _Demand:
         wanted = slot.operand in plan.form.wanted
         used = {components[at] for components, _ in path.coefficients}
         if at == 0 and piece.hoisted:
-            (accumulators if wanted else others).update((id(piece), key[1:]) for key, _ in path.coefficients)
+            runs = groupby(path.coefficients, key=lambda coefficient: coefficient[0][1:])
+            (accumulators if wanted else others).update((slot, combination(list(run))[0]) for _, run in runs)
             continue
         if wanted:
             (accumulators if plan.stationary(slot.operand) else others).update((slot, "partial", c) for c in used)

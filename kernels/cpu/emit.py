@@ -21,7 +21,8 @@ def emit(kernels: Iterable[ir.Kernel], itemsize: int) -> str:
     """One module with a function for each kernel."""
     declarations: set[str] = set()
     functions = [_Function(kernel, itemsize, declarations).text() for kernel in kernels]
-    attributes = 'attributes #0 = { nounwind "min-legal-vector-width"="512" "prefer-vector-width"="512" }'
+    # Without alignstack, spilled vectors straddle cache lines.
+    attributes = 'attributes #0 = { nounwind alignstack=64 "min-legal-vector-width"="512" "prefer-vector-width"="512" }'
     return "\n".join([*functions, *sorted(declarations), attributes, ""])
 
 
@@ -99,7 +100,7 @@ class _Function:
             vector = self.vector()
             return self.put(self.call(vector, f"fmuladd.{self.suffix(self.lanes)}", *((vector, arg) for arg in args)))
         if ir.is_real(expr):
-            return self.put(f"f{expr.kind} {self.vector()} {args[0]}, {args[1]}")
+            return self.put(f"f{expr.kind} {self.vector()} {', '.join(args)}")
         if expr.kind in ("min", "max"):
             return self.put(self.call("i64", f"s{expr.kind}.i64", *(("i64", arg) for arg in args)))
         if expr.kind == "select":
@@ -162,7 +163,8 @@ class _Function:
         start, stop, step = map(self.expression, (loop.start, loop.stop, loop.step))
         self.do(f"br label %{label}.start")
         self.lines.append(f"{label}.start:")
-        self.do(f"br i1 {self.put(f'icmp slt i64 {start}, {stop}')}, label %{label}, label %{label}.end")
+        enter = "true" if loop.nonempty else self.put(f"icmp slt i64 {start}, {stop}")
+        self.do(f"br i1 {enter}, label %{label}, label %{label}.end")
         self.lines.append(f"{label}:")
         at = self.values[loop.name.text] = self.put(f"phi i64 [{start}, %{label}.start], [%{label}.at, %{label}.next]")
         self.block(loop.body)
@@ -256,6 +258,11 @@ class _Function:
         address = self.address(statement.pointer, statement.offset)
         if statement.add != 0:
             old = self.put(f"load {vector}, ptr {address}, align {self.itemsize}")
-            old = self.put(f"select i1 {self.expression(statement.add)}, {vector} {old}, {vector} zeroinitializer")
+            # A mask, because a select would become a branch.
+            count, bits = len(statement.values), f"i{8 * self.itemsize}"
+            mask = self.splat(bits, self.put(f"sext i1 {self.expression(statement.add)} to {bits}"), count)
+            mask = self.put(f"freeze <{count} x {bits}> {mask}")
+            kept = self.put(f"and <{count} x {bits}> {mask}, {self.put(f'bitcast {vector} {old} to <{count} x {bits}>')}")
+            old = self.put(f"bitcast <{count} x {bits}> {kept} to {vector}")
             sums = self.put(f"fadd {vector} {old}, {sums}")
         self.do(f"store {vector} {sums}, ptr {address}, align {self.itemsize}")

@@ -88,6 +88,8 @@ class _Printer:
                 return text
             case ir.Lookup(buffer, at):
                 return f"(i64)__ldg({buffer} + {self.expression(at, 3)})"
+            case ir.Op("neg", (value,)):
+                return f"-{self.expression(value, 4)}"
             case ir.Op("fma" | "min" as kind, args):
                 function = "lesser" if kind == "min" else "fmaf" if self.itemsize == 4 else "fma"
                 return f"{function}({', '.join(map(self.expression, args))})"
