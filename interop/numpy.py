@@ -11,11 +11,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from ..kernels.cpu import memory
 from ..kernels.cpu.jit import host
 from ..kernels.cpu.runtime import CpuRuntime
 from .device import Device
-
-_CACHE_LINE = 64
 
 
 @dataclass(frozen=True)
@@ -39,12 +38,10 @@ class NumpyDevice(Device):
         return nullcontext()
 
     def empty(self, shape: tuple[int, ...], dtype: DTypeLike) -> Any:
-        # NumPy aligns to 16 bytes, at which every full vector would straddle two cache lines.
-        raw = np.empty(math.prod(shape) * np.dtype(dtype).itemsize + _CACHE_LINE, np.uint8)
-        return np.ndarray(shape, dtype, raw, -self.address(raw) % _CACHE_LINE)
+        return np.ndarray(shape, dtype, memory.allocate(math.prod(shape) * np.dtype(dtype).itemsize))
 
     def address(self, array: Any) -> int:
-        return int(array.__array_interface__["data"][0])
+        return memory.address(array)
 
     def writable(self, array: Any) -> bool:
         return bool(array.flags.writeable)

@@ -88,7 +88,7 @@ class PassBuilder:
         self._node_sums: dict[Slot, Sums] = {}
         self._carried: dict[tuple[Slot, int], Name] = {}
 
-    def build(self, pieces: Pass) -> None:
+    def build(self, pieces: Pass) -> PassBuilder:
         form = self._form
         remaining = Counter(slot for piece in pieces for slot in set(piece.path.slots))
         for piece in pieces:
@@ -108,6 +108,7 @@ class PassBuilder:
             self._add(self.after, self._node_sums, slot, component, [name])
         for slot, sums in self._node_sums.items():
             self._memory.store(self.after, slot, sums)
+        return self
 
     def _sweep(
         self, piece: Piece, level: int, coefficients: Sequence[Coefficient], outer: list[Expr], needed: bool

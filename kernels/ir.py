@@ -117,11 +117,12 @@ class StoreSums:
 
 @dataclass(frozen=True, slots=True)
 class Prefetch:
-    """Asks for pointer[offset + n * stride] in L2. It may point anywhere."""
+    """Asks for pointer[offset + n * stride] in L2, or in L1 if `near`. It may point anywhere."""
 
     pointer: str
     offset: int
     stride: int
+    near: bool = False
 
 
 @dataclass(frozen=True, slots=True)

@@ -8,7 +8,7 @@ from . import prefetch
 from .access import GroupMemory, memories
 from .arithmetic import PassBuilder
 from .form import EDGE
-from .ir import COLUMN, ROW, Expr, For, If, Kernel, Let, Lookup, Name, Set, Statement, op
+from .ir import COLUMN, COLUMN_END, ROW, Expr, For, If, Kernel, Let, Lookup, Name, Set, Statement, op
 from .moves import STEP, in_columns, move, move_in, move_out, on_lanes
 from .placement import Placement
 from .schedule import Group, Pass, Schedule, slots_of
@@ -39,7 +39,7 @@ def contraction(plan: Schedule, placement: Placement) -> Kernel:
         frozenset(writes),
         work=sum(p.operand.width for p in placed if not plan.stationary(p.operand.name)),
         walks=walks,
-        scatters=any(p.direct.private == "part" for p in placed),
+        scatters=placement.scatters,
     )
 
 
@@ -85,38 +85,37 @@ def _warp_pass(plan: Schedule, placement: Placement, group: Group, memory: Group
 
 def _on_cores(plan: Schedule, placement: Placement) -> list[Statement]:
     """A thread owns whole groups, and takes all of them through one chunk of edges at a time."""
-    builders = [[PassBuilder(plan, memory) for _ in group.passes] for group, memory in _members(plan, placement)]
-    for group, members in zip(plan.groups, builders, strict=True):
-        for pieces, builder in zip(group.passes, members, strict=True):
-            builder.build(pieces)
-    work = sum(g.steps * len(b.each.statements) for g, members in zip(plan.groups, builders, strict=True) for b in members)
+    members = list(zip(plan.groups, memories(plan, placement), strict=True))
+    builders = [[PassBuilder(plan, memory).build(pieces) for pieces in group.passes] for group, memory in members]
+    work = sum(group.steps * len(b.each.statements) for group, own in zip(plan.groups, builders, strict=True) for b in own)
 
-    rows = prefetch.WholeRows(plan, placement)
+    # Only a kernel that scatters has too few tasks for many threads, and is given out by column.
+    some_columns = op("lt", COLUMN_END - COLUMN, plan.total_columns)
+    rows = prefetch.WholeRows(plan, placement, Name("all_columns") if placement.scatters else 1)
     chunk: list[Statement] = [Let(LAST, op("min", FIRST + Name("chunk"), END)), *rows.start(FIRST)]
-    for column, (group, memory) in enumerate(_members(plan, placement)):
+    for column, (group, memory) in enumerate(members):
         passes = []
         for pieces, builder in zip(group.passes, builders[column], strict=True):
-            each: list[Statement] = [
-                Let(Name(index), Lookup(lookup_name(plan.owner, index), POSITION)) for index in _varying(plan, pieces)
-            ]
-            pointers, lines, moves = rows.advance(len(builder.each.statements) / work)
+            pointers, prefetches, moves = rows.advance(len(builder.each.statements) / work)
             # Branches come first: LLVM would sink arithmetic past one, and run out of registers.
-            each = [*pointers, *moves, *each, *prefetch.spread(builder.each.statements, lines)]
-            loop = For(POSITION, FIRST, LAST, each, nonempty=True)
+            each = [*pointers, *moves]
+            if placement.scatters:
+                each.append(If(some_columns, prefetch.same_columns(plan, placement, memory, pieces, POSITION).statements))
+            each += [Let(Name(index), Lookup(lookup_name(plan.owner, index), POSITION)) for index in _varying(plan, pieces)]
+            if placement.scatters:
+                prefetches = prefetch.spread(prefetches, prefetch.next_step(plan, placement, memory, pieces).statements)
+            loop = For(POSITION, FIRST, LAST, each + prefetch.spread(builder.each.statements, prefetches), nonempty=True)
             passes.append(on_lanes(group.channels, group.lanes, [*builder.before.statements, loop, *builder.after.statements]))
         chunk.append(in_columns(column, 1, [For(STEP, 0, group.steps, passes)]))
 
     stages = [_staging(plan, placement, group) for group in plan.groups]
     return [
         *(in_columns(column, 1, stage_in) for column, (stage_in, _) in enumerate(stages)),
+        Let(Name("all_columns"), op("select", some_columns, 0, 1)),
         Let(Name("chunk"), _even_chunk(END - BEGIN, plan.tuning.chunk)),
         For(FIRST, BEGIN, END, chunk, step=Name("chunk")),
         *(in_columns(column, 1, stage_out) for column, (_, stage_out) in enumerate(stages)),
     ]
-
-
-def _members(plan: Schedule, placement: Placement) -> list[tuple[Group, GroupMemory]]:
-    return list(zip(plan.groups, memories(plan, placement), strict=True))
 
 
 def _even_chunk(edges: Expr, most: int) -> Expr:

@@ -31,6 +31,10 @@ class Placement:
     inputs: dict[str, Placed]
     partials: dict[str, Placed]
 
+    @property
+    def scatters(self) -> bool:
+        return any(placed.direct.private == "part" for placed in self.partials.values())
+
 
 def place(plan: Schedule) -> Placement:
     return Placement(

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from .access import GroupMemory
 from .arithmetic import Block
 from .form import EDGE
-from .ir import COLUMN, COLUMN_END, Expr, If, Let, Lookup, Name, Pointer, Prefetch, Set, Statement, count_of, op
-from .placement import Placement
+from .ir import Expr, If, Let, Lookup, Name, Pointer, Prefetch, Set, Statement, count_of, op
+from .placement import Placed, Placement
 from .schedule import Pass, Schedule, slots_of
 from .storage import Storage
 from .walk import lookup_name
@@ -22,30 +22,49 @@ def row_at(plan: Schedule, index: str, position: Expr) -> Expr:
     return position if index == plan.owner else Lookup(lookup_name(plan.owner, index), position)
 
 
+def _vectors(placement: Placement, pieces: Pass, *, partials: bool) -> Iterator[tuple[Placed, int]]:
+    """The segments with channels that a pass reads, and those that it writes if `partials`."""
+    for slot in slots_of(pieces):
+        for side in (placement.inputs, placement.partials) if partials else (placement.inputs,):
+            if slot.operand in side and not side[slot.operand].operand.broadcast:
+                yield side[slot.operand], slot.segment
+
+
 def same_columns(plan: Schedule, placement: Placement, memory: GroupMemory, pieces: Pass, position: Name) -> Block:
-    """Prefetch what this pass will itself use a few edges on."""
+    """Prefetch the per-edge numbers that this pass will itself use a few edges on."""
     block = Block("ahead")
     row = Name("edge_ahead")
     block.statements.append(Let(row, row_at(plan, EDGE, position + plan.tuning.prefetch)))
-    # A warp's stores cover whole sectors and fetch nothing; a CPU's fetch their line first.
-    sides = [placement.inputs] if plan.tuning.warps else [placement.inputs, placement.partials]
-    for slot in slots_of(pieces):
-        for placed in (side[slot.operand] for side in sides if slot.operand in side):
-            if placed.operand.index == EDGE and not placed.operand.broadcast:
-                place = placed.array.places[slot.segment][0]
-                pointer = memory.pointer(block, placed.array, place.step, row)
-                block.statements.append(Prefetch(pointer, place.offset, place.lane))
+    # A warp's stores cover whole sectors and fetch nothing; a core's fetch their line first.
+    for placed, segment in _vectors(placement, pieces, partials=not plan.tuning.warps):
+        if placed.operand.index == EDGE:
+            place = placed.array.places[segment][0]
+            block.statements.append(Prefetch(memory.pointer(block, placed.array, place.step, row), place.offset, place.lane))
+    return block
+
+
+def next_step(plan: Schedule, placement: Placement, memory: GroupMemory, pieces: Pass) -> Block:
+    """Prefetch what the next step will gather and scatter for this edge: the streamed rows push it out of L2."""
+    block = Block("next")
+    for placed, segment in _vectors(placement, pieces, partials=True):
+        if placed.operand.index not in (EDGE, plan.owner):
+            place = placed.direct.places[segment][0]
+            pointer = memory.pointer(block, placed.direct, place.step)
+            components = range(placed.operand.segments[segment].components)
+            block.statements += [Prefetch(pointer, place.at(c) + place.step, 0, near=True) for c in components]
     return block
 
 
 class WholeRows:
-    """Prefetches whole rows in address order, a share of them in each iteration of each pass.
+    """Prefetches whole per-edge rows in address order, a share of them in each iteration of each pass.
 
     A core reads memory half as fast again in this order as in the order in which passes use it.
+    The cursor stands still unless `enabled` is 1.
     """
 
-    def __init__(self, plan: Schedule, placement: Placement) -> None:
+    def __init__(self, plan: Schedule, placement: Placement, enabled: Expr) -> None:
         self._plan = plan
+        self._enabled = enabled
         self._streams: dict[int, list[Storage]] = {}
         for placed in (*placement.inputs.values(), *placement.partials.values()):
             if placed.operand.index == EDGE and not placed.operand.broadcast:
@@ -73,7 +92,7 @@ class WholeRows:
             lines = range(0, amount, _LINE_BYTES // self._plan.itemsize)
             prefetches += [Prefetch(f"{s.name}_stream", line, 0) for line in lines for s in storages]
             next_row = [Set(offset, offset - width), Set(position, position + 1), *(Set(*pair) for pair in starts)]
-            moves += [Set(offset, offset + amount), If(op("le", width, offset), next_row)]
+            moves += [Set(offset, offset + op("mul", amount, self._enabled)), If(op("le", width, offset), next_row)]
         return pointers, prefetches, moves
 
     def _row_starts(self, width: int) -> list[tuple[Name, Expr]]:

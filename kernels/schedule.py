@@ -97,19 +97,21 @@ def schedule(form: Form, owner: str, tuning: Tuning, itemsize: int) -> Schedule:
         paths.sort(key=lambda path: [slot for slot in path.slots if form[slot.operand].broadcast])
         families.append([part for path in paths for part in _fitting(empty, _ordered(empty, path))])
 
-    most = max(map(len, families), default=1)
+    def grouped(pieces: Sequence[Piece], most: int) -> list[Group]:
+        channels = form.channels(pieces[0].path)
+        passes = _pack(empty, pieces, most)
+        # A partial copy of a node's output is cheap and one of an edge's is not.
+        owned = _connected(passes, edge_outputs) if tuning.warps else [passes]
+        return [Group(channels, tuning.lanes(channels, itemsize), tuple(members)) for members in owned]
+
+    groups = [grouped(pieces, len(pieces)) for pieces in families]
     while True:
-        groups = []
-        for pieces in families:
-            channels = form.channels(pieces[0].path)
-            passes = _pack(empty, pieces, most)
-            # A partial copy of a node's output is cheap and one of an edge's is not.
-            for owned in _connected(passes, edge_outputs) if tuning.warps else [passes]:
-                groups.append(Group(channels, tuning.lanes(channels, itemsize), tuple(owned)))
-        result = replace(empty, groups=tuple(groups))
-        most = max((len(pieces) for group in groups for pieces in group.passes), default=1) - 1
-        if most == 0 or owner == EDGE or result.total_columns >= tuning.min_columns:
+        result = replace(empty, groups=tuple(group for family in groups for group in family))
+        longest = [max(len(pieces) for group in family for pieces in group.passes) for family in groups]
+        if owner == EDGE or result.total_columns >= tuning.min_columns or max(longest, default=1) == 1:
             return result
+        at = longest.index(max(longest))
+        groups[at] = grouped(families[at], longest[at] - 1)
 
 
 def _connected(items: Sequence[T], links: Callable[[T], Iterable[Hashable]]) -> list[list[T]]:

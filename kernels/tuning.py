@@ -30,7 +30,7 @@ class Tuning:
     min_columns: int = 1
     """Cut passes until a node has this many columns, so that small graphs fill the device."""
     chunk: int = 0
-    """Most edges that all passes finish before the next ones start, so that they stay in L1. 0: all."""
+    """Most edges that all passes finish before the next ones start, so that they stay in L1."""
     prefetch: int = 0
     """How many edges ahead rows are prefetched. 0: never."""
     parts: int = 0
@@ -47,7 +47,7 @@ class Tuning:
         return min(self.vector_bytes // itemsize, 1 << (max(channels, 1) - 1).bit_length())
 
 
-AVX512 = Tuning(warps=False, vector_bytes=64, accumulators=24, chunk=12, prefetch=12, parts=8)
+AVX512 = Tuning(warps=False, vector_bytes=64, accumulators=20, chunk=10, prefetch=10, parts=8)
 AVX2 = replace(AVX512, vector_bytes=32, accumulators=11)
 NEON = replace(AVX512, vector_bytes=16)
 SSE = replace(AVX2, vector_bytes=16)

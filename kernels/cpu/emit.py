@@ -136,8 +136,8 @@ class _Function:
                 self.store(pointer, stride, offsets, values)
             case ir.StoreSums():
                 self.store_sums(statement)
-            case ir.Prefetch(pointer, offset):
-                hints = (("i32", "0"), ("i32", "2"), ("i32", "1"))  # read, L2, data
+            case ir.Prefetch(pointer, offset, _, near):
+                hints = (("i32", "0"), ("i32", "3" if near else "2"), ("i32", "1"))  # read, locality, data
                 self.do(self.call("void", "prefetch.p0", ("ptr", self.address(pointer, offset)), *hints))
             case ir.Comment(text):
                 self.do(f"; {text}")

@@ -1,0 +1,90 @@
+"""Aligned host memory, with large blocks kept for reuse.
+
+The system zeroes every fresh page when it is first touched, which takes as long as writing it. That
+is a third of a backward pass, so the blocks of large arrays that have died are used again.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import mmap
+import os
+import sys
+from collections import deque
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+_CACHE_LINE = 64
+_HUGE_PAGE = 2 << 20
+_POOLED_FROM = 1 << 20
+_IDLE_BLOCKS = 8
+_IDLE_SHARE_OF_RAM = 1 / 8
+
+
+def allocate(size: int) -> NDArray[np.uint8]:
+    """`size` bytes that start on a cache line. NumPy's own start 16 bytes in, where every vector spans two."""
+    if size < _POOLED_FROM or sys.platform != "linux":
+        raw = np.empty(size + _CACHE_LINE, np.uint8)
+        start = -address(raw) % _CACHE_LINE
+        return raw[start : start + size]
+    return np.asarray(_Lease(_reuse(size) or _Block(size), size))
+
+
+def address(array: NDArray[Any]) -> int:
+    return int(array.__array_interface__["data"][0])
+
+
+def release() -> None:
+    """Give the idle blocks back to the system."""
+    _idle.clear()
+
+
+class _Block:
+    def __init__(self, size: int) -> None:
+        self.size = size + -size % _HUGE_PAGE
+        try:
+            self.pages = mmap.mmap(-1, self.size + _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
+        except (OSError, OverflowError) as error:
+            release()
+            raise MemoryError(f"cannot allocate {size:,} bytes") from error
+        start = address(np.frombuffer(self.pages, np.uint8))
+        self.address = start + -start % _HUGE_PAGE
+        self.advise("MADV_HUGEPAGE")
+
+    def advise(self, advice: str) -> None:
+        with contextlib.suppress(OSError, AttributeError):  # Only advice: not every kernel takes it.
+            self.pages.madvise(getattr(mmap, advice))
+
+
+_idle: deque[_Block] = deque(maxlen=_IDLE_BLOCKS)
+
+
+def _reuse(size: int) -> _Block | None:
+    # No lock: a lease can die in any thread at any point, and only one thread's `remove` succeeds.
+    for block in sorted(_idle.copy(), key=lambda block: block.size):
+        if size <= block.size <= size + size // 8 + _HUGE_PAGE:
+            with contextlib.suppress(ValueError, IndexError):
+                _idle.remove(block)
+                return block
+    return None
+
+
+class _Lease:
+    """The base of an array. It dies with the array's last view."""
+
+    def __init__(self, block: _Block, size: int) -> None:
+        self._block = block
+        self.__array_interface__ = {"shape": (size,), "typestr": "|u1", "data": (block.address, False), "version": 3}
+
+    def __del__(self, exiting: Any = sys.is_finalizing) -> None:
+        if exiting():
+            return
+        # The system may now take the pages back whenever it is short of them.
+        self._block.advise("MADV_FREE")
+        _idle.append(self._block)
+        most = _IDLE_SHARE_OF_RAM * os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE
+        with contextlib.suppress(IndexError):
+            while sum(block.size for block in _idle.copy()) > most:
+                _idle.popleft()
