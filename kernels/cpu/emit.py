@@ -1,15 +1,18 @@
-"""Prints a Kernel as LLVM IR with explicit vectors.
+"""Prints Kernels as LLVM IR with explicit vectors.
 
-Every kernel is `void name(i64 *arguments, row_begin, row_end, column, column_end, part, worker)`.
+A module's entry point is `void run(i64 *table, i64 worker)`. The table holds the arguments of all
+kernels, and then SHARING numbers for each kernel. Any number of threads may call it with one table.
 """
 
 from __future__ import annotations
 
 import struct
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from importlib.resources import files
 from itertools import count
 
 from .. import ir
+from ..walk import offsets_name
 
 _INTEGER = {"add": "add nsw", "sub": "sub nsw", "mul": "mul nsw", "div": "udiv"}
 _TEST = {"lt": "icmp slt i64", "le": "icmp sle i64", "and": "and i1"}
@@ -17,13 +20,42 @@ _TEST = {"lt": "icmp slt i64", "le": "icmp sle i64", "and": "and i1"}
 _SHUFFLE_STRIDE = 16
 
 
-def emit(kernels: Iterable[ir.Kernel], itemsize: int) -> str:
-    """One module with a function for each kernel."""
+SHARING = 4
+"""Runs of rows, spans of columns, and two counters that start at zero: see share.ll."""
+
+
+def table_names(kernels: Iterable[ir.Kernel]) -> list[str]:
+    return list(dict.fromkeys(name for kernel in kernels for name in kernel.parameters.names))
+
+
+def emit(kernels: Sequence[ir.Kernel], itemsize: int) -> str:
+    """A module that runs the kernels in order."""
+    slots = {name: at for at, name in enumerate(table_names(kernels))}
     declarations: set[str] = set()
-    functions = [_Function(kernel, itemsize, declarations).text() for kernel in kernels]
+    functions = [_Function(kernel, itemsize, declarations).text(slots) for kernel in kernels]
     # Without alignstack, spilled vectors straddle cache lines.
     attributes = 'attributes #0 = { nounwind alignstack=64 "min-legal-vector-width"="512" "prefer-vector-width"="512" }'
-    return "\n".join([*functions, *sorted(declarations), attributes, ""])
+    share = files(__package__).joinpath("share.ll").read_text(encoding="utf-8")
+    return "\n".join([*functions, *_entry_point(kernels, slots), share, *sorted(declarations), attributes, ""])
+
+
+def _entry_point(kernels: Sequence[ir.Kernel], slots: Mapping[str, int]) -> Iterator[str]:
+    yield "define void @run(ptr %table, i64 %worker) nounwind {"
+    for n, kernel in enumerate(kernels):
+        sharing = len(slots) + SHARING * n
+        fields = {"rows": slots[ir.count_of(kernel.index).text], "runs": sharing, "spans": sharing + 1}
+        if kernel.walks:
+            fields["offsets"] = slots[offsets_name(kernel.index)]
+        for name, at in fields.items():
+            yield f"  %{name}{n}.at = getelementptr i64, ptr %table, i64 {at}"
+            yield f"  %{name}{n} = load {'ptr' if name == 'offsets' else 'i64'}, ptr %{name}{n}.at"
+        yield f"  %counters{n} = getelementptr i64, ptr %table, i64 {sharing + 2}"
+        offsets = f"%offsets{n}" if kernel.walks else "null"
+        yield (
+            f"  call void @share(ptr @{kernel.name}, ptr %table, ptr %counters{n}, ptr {offsets}, "
+            f"i64 %rows{n}, i64 %runs{n}, i64 {kernel.columns}, i64 %spans{n}, i64 %worker)"
+        )
+    yield "  ret void\n}"
 
 
 def _mask(indices: Iterable[int]) -> str:
@@ -45,10 +77,10 @@ class _Function:
         self.lanes = 1
         self.active: str | None = None
 
-    def text(self) -> str:
+    def text(self, slots: Mapping[str, int]) -> str:
         parameters = self.kernel.parameters
-        for at, name in enumerate(parameters.names):
-            address = self.put(f"getelementptr i64, ptr %arguments, i64 {at}")
+        for name in parameters.names:
+            address = self.put(f"getelementptr i64, ptr %arguments, i64 {slots[name]}")
             self.values[name] = self.put(f"load {'i64' if name in parameters.scalars else 'ptr'}, ptr {address}")
         given = ["row_begin", "row_end", *(name.text for name in (ir.COLUMN, ir.COLUMN_END, ir.PART, ir.WORKER))]
         self.values |= {name: f"%{name}" for name in given}

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Callable
+import sys
 from dataclasses import dataclass
 from functools import cache
+from typing import Any
 
 import llvmlite.binding as llvm
 
@@ -13,7 +14,7 @@ from .. import tuning
 from ..tuning import Tuning
 
 # ctypes releases the GIL for the length of each call.
-_SIGNATURE = ctypes.CFUNCTYPE(None, ctypes.c_void_p, *[ctypes.c_int64] * 6)
+_SIGNATURE = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)
 
 
 @dataclass(frozen=True)
@@ -41,17 +42,15 @@ def host() -> Processor:
 
 
 class Library:
-    """Machine code that lives as long as this object."""
+    """A module's machine code, which lives as long as this object. Calling it calls `run`."""
 
     def __init__(self, source: str, processor: Processor) -> None:
-        llvm.initialize_native_target()
-        llvm.initialize_native_asmprinter()
-        target = llvm.Target.from_triple(llvm.get_process_triple())
-        machine = target.create_target_machine(cpu=processor.name, features=processor.features, opt=2, jit=True)
+        triple = llvm.get_process_triple()
+        machine = _target().create_target_machine(cpu=processor.name, features=processor.features, opt=2, jit=True)
+        # A context of its own, so that its constants are freed with it.
         self._context = llvm.create_context()
         module = llvm.parse_assembly(source, self._context)
-        module.triple = llvm.get_process_triple()
-        module.data_layout = str(machine.target_data)
+        module.triple, module.data_layout = triple, str(machine.target_data)
         module.verify()
         # The code is already as it should be, but for variables in memory. More passes only cost time.
         passes = llvm.create_new_module_pass_manager()
@@ -60,11 +59,21 @@ class Library:
         passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(speed_level=1)))
         self._engine = llvm.create_mcjit_compiler(module, machine)
         self._engine.finalize_object()
+        self._run = _SIGNATURE(self._engine.get_function_address("run"))
 
-    def function(self, name: str) -> Callable[..., None]:
-        return _SIGNATURE(self._engine.get_function_address(name))
+    def __call__(self, table: Any, worker: int) -> None:
+        self._run(table.buffer_info()[0], worker)
 
     def __del__(self) -> None:
         # The engine's module refers to the context, so the engine goes first.
         if hasattr(self, "_engine"):
             self._engine.close()
+
+
+@cache
+def _target() -> Any:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    give_way = ctypes.windll.kernel32.SwitchToThread if sys.platform == "win32" else ctypes.CDLL(None).sched_yield
+    llvm.add_symbol("gpuconv_yield", ctypes.cast(give_way, ctypes.c_void_p).value)
+    return llvm.Target.from_triple(llvm.get_process_triple())

@@ -7,6 +7,7 @@ is a third of a backward pass, so the blocks of large arrays that have died are 
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import mmap
 import os
 import sys
@@ -33,7 +34,8 @@ def allocate(size: int) -> NDArray[np.uint8]:
 
 
 def address(array: NDArray[Any]) -> int:
-    return int(array.__array_interface__["data"][0])
+    # NumPy's ABI puts the data pointer first in the object. Every public way to it is ten times slower.
+    return ctypes.c_size_t.from_address(id(array) + object.__basicsize__).value
 
 
 def release() -> None:

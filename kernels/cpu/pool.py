@@ -1,4 +1,4 @@
-"""Runs GIL-free tasks on several threads.
+"""Threads that join in a GIL-free call.
 
 OpenMP is avoided: it kills forked children and changes other libraries' thread counts.
 """
@@ -7,20 +7,37 @@ from __future__ import annotations
 
 import os
 import threading
-from collections import deque
-from collections.abc import Callable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable
+from queue import SimpleQueue
+from typing import Any
 
 MAX_THREADS = 1024
 
 
+class _Pool:
+    def __init__(self) -> None:
+        self.jobs: SimpleQueue[tuple[Callable[[Any, int], None], Any, int]] = SimpleQueue()
+        self.size = 0
+        self.growing = threading.Lock()
+
+    def grow(self, size: int) -> None:
+        with self.growing:
+            while self.size < size:
+                threading.Thread(target=self.serve, name=f"gpuconv-{self.size}", daemon=True).start()
+                self.size += 1
+
+    def serve(self) -> None:
+        while True:
+            function, table, worker = self.jobs.get()
+            function(table, worker)
+
+
 def _reset() -> None:
-    global _executor
-    _executor = ThreadPoolExecutor(MAX_THREADS, thread_name_prefix="gpuconv")
+    global _pool
+    _pool = _Pool()
 
 
-_executor: ThreadPoolExecutor
-_reset()
+_pool = _Pool()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_reset)
 
@@ -30,44 +47,13 @@ def available_cores() -> int:
     return min(cores or 1, MAX_THREADS)
 
 
-def run(function: Callable[..., object], tasks: Sequence[tuple[int, ...]], workers: int) -> None:
-    """Call `function(*task, worker)` for every task. No two calls at once have the same `worker`."""
-    pending = deque(tasks)
-
-    def work(worker: int) -> None:
-        while True:
-            try:
-                task = pending.popleft()
-            except IndexError:
-                return
-            function(*task, worker)
-
-    helpers: list[Future[None]] = []
+def run(function: Callable[[Any, int], None], table: Any, workers: int) -> None:
+    """Call `function(table, worker)` for each worker. Any one call has to return only when all work is done."""
+    if workers > _pool.size + 1:
+        _pool.grow(workers - 1)
     try:
-        for worker in range(1, min(workers, len(tasks))):
-            try:
-                helpers.append(_executor.submit(work, worker))
-            except RuntimeError:
-                if not threading.main_thread().is_alive():
-                    break  # Python starts no threads once it is exiting.
-                raise
-        work(0)
+        for worker in range(1, workers):
+            _pool.jobs.put((function, table, worker))
     finally:
-        pending.clear()
-        _join(helpers)
-
-
-def _join(helpers: Sequence[Future[None]]) -> None:
-    """Wait even through Ctrl-C: the caller is about to free memory that the helpers write."""
-    interrupt = None
-    for helper in helpers:
-        while not (helper.cancel() or helper.done()):
-            try:
-                helper.exception()
-            except BaseException as error:
-                interrupt = error
-    if interrupt:
-        raise interrupt
-    for helper in helpers:
-        if not helper.cancelled():
-            helper.result()
+        # Even after Ctrl-C: the caller is about to free memory that the other threads write.
+        function(table, 0)

@@ -3,28 +3,27 @@
 from __future__ import annotations
 
 import ctypes
+from array import array
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import partial
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ..form import EDGE
-from ..ir import PARTS, Kernel, count_of
+from ..ir import PARTS, count_of
 from ..plan import Plan
 from ..runtime import Allocate, Launch, View
 from ..tuning import Tuning
 from ..walk import lookup_name, offsets_name
 from . import pool
-from .emit import emit
+from .emit import emit, table_names
 from .jit import Library, Processor
 
 # A thread takes some 100 microseconds to wake: it has to get this many elements to earn that back.
 _WORK_PER_THREAD = 1 << 19
-_TASKS_PER_THREAD = 8
+_TASKS_PER_THREAD = 16
 
 
 @dataclass(frozen=True)
@@ -37,15 +36,22 @@ class CpuRuntime:
 
     def compile(self, plan: Plan) -> Launch:
         library = Library(emit(plan.kernels, plan.itemsize), self.processor)
-        functions = [library.function(kernel.name) for kernel in plan.kernels]
+        names = table_names(plan.kernels)
+        loads = [(k.work, count_of(EDGE if k.walks else k.index).text) for k in plan.kernels]
 
-        def launch(arguments: Mapping[str, int], workers: int, library: Library = library) -> None:
-            for kernel, function in zip(plan.kernels, functions, strict=True):
-                names = kernel.parameters.names
-                table = (ctypes.c_uint64 * len(names))(*[arguments[name] % 2**64 for name in names])
-                work = kernel.work * arguments[count_of(EDGE if kernel.walks else kernel.index).text]
-                threads = max(1, min(workers, work // _WORK_PER_THREAD))
-                pool.run(partial(function, table), _tasks(kernel, arguments, threads), threads)
+        def launch(arguments: Mapping[str, int], workers: int) -> None:
+            work = sum([size * arguments[count] for size, count in loads])
+            threads = max(1, min(workers, work // _WORK_PER_THREAD))
+            table = array("q", [arguments[name] for name in names])
+            for kernel in plan.kernels:
+                runs, spans = 1 if threads == 1 else threads * _TASKS_PER_THREAD, 1
+                if kernel.scatters:
+                    # Columns write apart, so giving them to different threads changes no bits. It does
+                    # read memory in a worse order, and is done only where threads would stand idle.
+                    runs = arguments[PARTS.text]
+                    spans = kernel.columns if threads >= 2 * runs else 1
+                table.extend((runs, spans, 0, 0))
+            pool.run(library, table, threads)
 
         return launch
 
@@ -76,24 +82,3 @@ class CpuRuntime:
 
 def _array(address: int, length: int, itemsize: int = 4) -> NDArray[Any]:
     return np.frombuffer((ctypes.c_char * (length * itemsize)).from_address(address), dtype=f"i{itemsize}")
-
-
-def _tasks(kernel: Kernel, arguments: Mapping[str, int], threads: int) -> list[tuple[int, ...]]:
-    """(first row, end row, first column, end column, part) for each call of the kernel."""
-    rows = arguments[count_of(kernel.index).text]
-    if kernel.scatters:
-        runs = arguments[PARTS.text]
-    else:
-        runs = 1 if threads == 1 else threads * _TASKS_PER_THREAD
-    if kernel.walks and runs > 1:
-        offsets = _array(arguments[offsets_name(kernel.index)], rows + 1)
-        shares = (np.arange(runs) * int(offsets[-1]) // runs).astype(np.int32)
-        bounds = [*np.searchsorted(offsets, shares).tolist(), rows]
-    else:
-        bounds = [rows * run // runs for run in range(runs + 1)]
-    # Columns write apart, so giving them to different threads changes no bits. It does read memory
-    # in a worse order, and is done only where threads would stand idle.
-    columns = range(kernel.columns + 1) if threads >= 2 * runs else (0, kernel.columns)
-    return [
-        (*run, *span, part) for part, run in enumerate(pairwise(bounds)) if run[0] < run[1] for span in pairwise(columns)
-    ]
