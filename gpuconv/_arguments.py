@@ -36,7 +36,9 @@ def choice(name: str, value: Any, choices: Sequence[str]) -> str:
 
 def instance(name: str, value: Any, kind: type[T]) -> T:
     if not isinstance(value, kind):
-        raise TypeError(f"{name} is a {type(value).__module__}.{type(value).__name__}; expected a gpuconv.{kind.__name__}")
+        raise TypeError(
+            f"{name} is a {type(value).__module__}.{type(value).__name__}; expected a gpuconv.{kind.__name__}"
+        )
     return value
 
 

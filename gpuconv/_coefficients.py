@@ -16,7 +16,9 @@ def coefficients(l1: int, l2: int, l3: int) -> tuple[tuple[tuple[int, int, int],
     sums: defaultdict[tuple[int, int, int], complex] = defaultdict(complex)
     for m1, m2 in product(range(-l1, l1 + 1), range(-l2, l2 + 1)):
         if abs(m1 + m2) <= l3 and (value := _complex_coefficient(l1, m1, l2, m2, l3)):
-            for (i, a), (j, b), (k, c) in product(_in_real_basis(l1, m1), _in_real_basis(l2, m2), _in_real_basis(l3, m1 + m2)):
+            for (i, a), (j, b), (k, c) in product(
+                _in_real_basis(l1, m1), _in_real_basis(l2, m2), _in_real_basis(l3, m1 + m2)
+            ):
                 sums[i, j, k] += value * a * b * c.conjugate()
     # Terms that meet have equal magnitudes, so what cancels leaves at most a rounding error.
     scale = (2 * l3 + 1) ** -0.5

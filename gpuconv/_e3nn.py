@@ -37,11 +37,15 @@ def measure(module: Any, plain: Product) -> list[Instruction]:
     for first in range(0, len(plain.instructions), _PATHS_AT_ONCE):
         numbers = range(first, min(first + _PATHS_AT_ONCE, len(plain.instructions)))
         values = _probe(plain, numbers)
-        for at, (number, measured) in enumerate(zip(numbers, np.split(_call(module, values), len(numbers)), strict=True)):
+        for at, (number, measured) in enumerate(
+            zip(numbers, np.split(_call(module, values), len(numbers)), strict=True)
+        ):
             rows = {name: np.split(array, len(numbers))[at] for name, array in values.items()}
             ratio = _ratio(plain, number, rows, measured)
             # The module's own instruction holds its scale in float64; its coefficients may be float32.
-            if ratio != 1.0 and math.isclose(abs(ratio), stated := module.instructions[number].path_weight / plain.scales[number], rel_tol=_SNAP):
+            if ratio != 1.0 and math.isclose(
+                abs(ratio), stated := module.instructions[number].path_weight / plain.scales[number], rel_tol=_SNAP
+            ):
                 ratio = math.copysign(1.0 if math.isclose(stated, 1.0, rel_tol=1e-14) else stated, ratio)
             instructions.append(plain.instructions[number]._replace(path_weight=ratio * abs(ratio)))
     return instructions

@@ -44,7 +44,9 @@ class Report:
             *(f"  {name:<22}{_size(size):>12}" for name, size in self.buffers.items()),
         ]
         cuda = any(kernel.warps is not None for kernel in self.kernels)
-        lines.append(f"{'kernel':<24}{'lines':>12}" + (f"{'warps':>12}{'registers':>11}{'spill':>7}{'stack':>7}" * cuda))
+        lines.append(
+            f"{'kernel':<24}{'lines':>12}" + (f"{'warps':>12}{'registers':>11}{'spill':>7}{'stack':>7}" * cuda)
+        )
         for kernel in self.kernels:
             line = f"  {kernel.name:<22}{len(kernel.source.splitlines()):>12,}"
             if cuda:

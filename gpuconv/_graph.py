@@ -61,7 +61,9 @@ class Graph:
             lookups = sort_edges(device, {SENDER: senders, RECEIVER: receivers}, counts)
             built = device.record()
             if check and device.to_host(lookups[offsets_name(RECEIVER)].owner[-1:])[0] < senders.size:
-                _raise_first(device, "senders", senders, "num_nodes" if num_senders is None else "num_senders", counts[SENDER])
+                _raise_first(
+                    device, "senders", senders, "num_nodes" if num_senders is None else "num_senders", counts[SENDER]
+                )
                 _raise_first(device, "receivers", receivers, "num_nodes", counts[RECEIVER])
         self.__dict__.update(_device=device, _counts=counts | {EDGE: senders.size}, _lookups=lookups, _built=built)
 

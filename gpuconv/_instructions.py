@@ -110,7 +110,11 @@ def path_scales(
     scales = []
     for number, (path, own) in enumerate(zip(instructions, inflow, strict=True)):
         shared = by_output[path.i_out]
-        above = {"component": out[path.i_out].ir.dim, "norm": in1[path.i_in1].ir.dim * in2[path.i_in2].ir.dim, "none": 1}
+        above = {
+            "component": out[path.i_out].ir.dim,
+            "norm": in1[path.i_in1].ir.dim * in2[path.i_in2].ir.dim,
+            "none": 1,
+        }
         below = {"element": sum(shared), "path": own * len(shared), "none": 1}
         square = above[irrep_normalization] / (below[path_normalization] or 1) * variances[2][path.i_out]
         scale = math.sqrt(square * abs(path.path_weight))

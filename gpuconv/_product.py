@@ -44,7 +44,9 @@ def row_by_row(product: Product, x: Any, y: Any, w: Any) -> Any:
                 indices.append(EDGE if count in (1, rows) else f"{name}_row")
                 if indices[-1] != EDGE:
                     numbers = device.namespace.arange(count, dtype=np.int32).reshape(array.shape[:-1])
-                    lookups[lookup_name(EDGE, indices[-1])] = device.view(device.namespace.broadcast_to(numbers, leading).ravel())
+                    lookups[lookup_name(EDGE, indices[-1])] = device.view(
+                        device.namespace.broadcast_to(numbers, leading).ravel()
+                    )
                     counts[indices[-1]] = count
             execute(
                 device.runtime,

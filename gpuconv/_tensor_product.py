@@ -106,7 +106,9 @@ class TensorProduct:
         kept = None if keep is None else {term.ir for item in items for term in parse_irreps("keep", item)}
         # Each distinct irrep is looked at once, so that a hopeless request is refused at once.
         reach = {
-            ir: [(result, j) for j, b in enumerate(in2) for result in ir.products(b.ir) if kept is None or result in kept]
+            ir: [
+                (result, j) for j, b in enumerate(in2) for result in ir.products(b.ir) if kept is None or result in kept
+            ]
             for ir in {term.ir for term in in1}
         }
         if (count := sum(len(reach[term.ir]) for term in in1)) > MAX_PATHS:

@@ -36,7 +36,9 @@ class CupyDevice(Device):
 
     @contextmanager
     def active(self, stream: Any = None) -> Iterator[None]:
-        if stream is not None and not isinstance(stream, (self.namespace.cuda.Stream, self.namespace.cuda.ExternalStream)):
+        if stream is not None and not isinstance(
+            stream, (self.namespace.cuda.Stream, self.namespace.cuda.ExternalStream)
+        ):
             raise TypeError(f"stream is {stream!r}; expected a cupy.cuda.Stream or None")
         if stream is not None and stream.device_id not in (-1, self.driver.index):
             raise ValueError(f"stream is on device {stream.device_id}; expected the arrays' device {self.driver.index}")

@@ -142,13 +142,17 @@ class PassBuilder:
                 moment = self._moments[slot, terms] = self._accumulator(f"p{len(self._moments)}")
                 for component, value in terms:
                     self._add(self.after, self._node_sums, slot, component, [moment, value])
-            self.each.increase(self._moments[slot, terms], [*outer[:-1], Op("neg", (outer[-1],)) if negated else outer[-1]])
+            self.each.increase(
+                self._moments[slot, terms], [*outer[:-1], Op("neg", (outer[-1],)) if negated else outer[-1]]
+            )
         elif slot.operand in self._form.wanted:
             for components, value in coefficients:
                 self._accumulate(slot, components[0], [*outer, value])
         total = None
         for component, value in terms if needed else ():
-            total = (self.before if piece.hoisted else self.each).add_product(total, [self._value(slot, component), value])
+            total = (self.before if piece.hoisted else self.each).add_product(
+                total, [self._value(slot, component), value]
+            )
         return Op("neg", (total,)) if negated and total is not None else total
 
     def _value(self, slot: Slot, component: int) -> Name:

@@ -25,7 +25,10 @@ def multiply_adds(form: Form, edges: int) -> int:
     total = 0
     for path in form.paths:
         broadcast = [form[slot.operand].broadcast for slot in path.slots]
-        kept = {tuple(c for c, gone in zip(components, broadcast, strict=True) if not gone) for components, _ in path.coefficients}
+        kept = {
+            tuple(c for c, gone in zip(components, broadcast, strict=True) if not gone)
+            for components, _ in path.coefficients
+        }
         sweeps = {flag for slot, flag in zip(path.slots, broadcast, strict=True) if slot.operand in form.wanted}
         total += form.channels(path) * len(kept) * len(sweeps)
     return total * edges

@@ -87,7 +87,9 @@ def _on_cores(plan: Schedule, placement: Placement) -> list[Statement]:
     """A thread owns whole groups, and takes all of them through one chunk of edges at a time."""
     members = list(zip(plan.groups, memories(plan, placement), strict=True))
     builders = [[PassBuilder(plan, memory).build(pieces) for pieces in group.passes] for group, memory in members]
-    work = sum(group.steps * len(b.each.statements) for group, own in zip(plan.groups, builders, strict=True) for b in own)
+    work = sum(
+        group.steps * len(b.each.statements) for group, own in zip(plan.groups, builders, strict=True) for b in own
+    )
 
     # Only a kernel that scatters has too few tasks for many threads, and is given out by column.
     some_columns = op("lt", COLUMN_END - COLUMN, plan.total_columns)
@@ -100,12 +102,20 @@ def _on_cores(plan: Schedule, placement: Placement) -> list[Statement]:
             # Branches come first: LLVM would sink arithmetic past one, and run out of registers.
             each = [*pointers, *moves]
             if placement.scatters:
-                each.append(If(some_columns, prefetch.same_columns(plan, placement, memory, pieces, POSITION).statements))
-            each += [Let(Name(index), Lookup(lookup_name(plan.owner, index), POSITION)) for index in _varying(plan, pieces)]
+                each.append(
+                    If(some_columns, prefetch.same_columns(plan, placement, memory, pieces, POSITION).statements)
+                )
+            each += [
+                Let(Name(index), Lookup(lookup_name(plan.owner, index), POSITION)) for index in _varying(plan, pieces)
+            ]
             if placement.scatters:
                 prefetches = prefetch.spread(prefetches, prefetch.next_step(plan, placement, memory, pieces).statements)
-            loop = For(POSITION, FIRST, LAST, each + prefetch.spread(builder.each.statements, prefetches), nonempty=True)
-            passes.append(on_lanes(group.channels, group.lanes, [*builder.before.statements, loop, *builder.after.statements]))
+            loop = For(
+                POSITION, FIRST, LAST, each + prefetch.spread(builder.each.statements, prefetches), nonempty=True
+            )
+            passes.append(
+                on_lanes(group.channels, group.lanes, [*builder.before.statements, loop, *builder.after.statements])
+            )
         chunk.append(in_columns(column, 1, [For(STEP, 0, group.steps, passes)]))
 
     stages = [_staging(plan, placement, group) for group in plan.groups]

@@ -79,7 +79,10 @@ def make_plan(form: Form, owners: Sequence[str], tuning: Tuning, itemsize: int) 
         plan = schedule(partials(form, wanted), owner, tuning, itemsize)
         placement = place(plan)
         by_index = {
-            index: [[p for p in side.values() if p.operand.index == index] for side in (placement.inputs, placement.partials)]
+            index: [
+                [p for p in side.values() if p.operand.index == index]
+                for side in (placement.inputs, placement.partials)
+            ]
             for index in dict.fromkeys(operand.index for operand in form.operands)
         }
         kernels += [prepare(plan, index, *sides) for index, sides in by_index.items()]

@@ -39,7 +39,9 @@ def same_columns(plan: Schedule, placement: Placement, memory: GroupMemory, piec
     for placed, segment in _vectors(placement, pieces, partials=not plan.tuning.warps):
         if placed.operand.index == EDGE:
             place = placed.array.places[segment][0]
-            block.statements.append(Prefetch(memory.pointer(block, placed.array, place.step, row), place.offset, place.lane))
+            block.statements.append(
+                Prefetch(memory.pointer(block, placed.array, place.step, row), place.offset, place.lane)
+            )
     return block
 
 

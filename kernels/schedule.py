@@ -207,7 +207,9 @@ def _fitting(plan: Schedule, piece: Piece) -> Iterator[Piece]:
         share = {key: at * count // len(keys) for at, key in enumerate(keys)}
         pieces = [
             replace(piece, path=replace(piece.path, coefficients=coefficients))
-            for coefficients in (tuple(c for c in piece.path.coefficients if share[c[0][1:]] == n) for n in range(count))
+            for coefficients in (
+                tuple(c for c in piece.path.coefficients if share[c[0][1:]] == n) for n in range(count)
+            )
         ]
         if count == len(keys) or all(_demand(plan, part).fits(plan.tuning) for part in pieces):
             yield from pieces

@@ -78,20 +78,26 @@ def read(path: Path, cutoff: float) -> Neighbours:
     try:
         ase_io, vesin = importlib.import_module("ase.io"), importlib.import_module("vesin")
     except ImportError as error:
-        raise RuntimeError(f"reading a structure needs {error.name}: install gpuconv with its structures extra") from error
+        raise RuntimeError(
+            f"reading a structure needs {error.name}: install gpuconv with its structures extra"
+        ) from error
     if not path.exists():
         raise ValueError(f"STRUCTURE is {str(path)!r}, which does not exist; expected a file that ASE reads")
     try:
         atoms = ase_io.read(path.resolve(), do_not_split_by_at_sign=True)
     except Exception as error:  # ASE's readers raise whatever a malformed file happens to cause.
-        raise ValueError(f"STRUCTURE is {str(path)!r}, which ASE cannot read: {type(error).__name__}: {error}") from error
+        raise ValueError(
+            f"STRUCTURE is {str(path)!r}, which ASE cannot read: {type(error).__name__}: {error}"
+        ) from error
     cell, periodic = atoms.cell.array, atoms.pbc
     if not (np.isfinite(atoms.positions).all() and np.isfinite(cell).all()):
         raise ValueError(f"STRUCTURE {str(path)!r} holds NaN or infinity; expected finite positions and cell")
     if not len(atoms) or not np.linalg.norm(cell, axis=1)[periodic].all():
         raise ValueError(f"STRUCTURE {str(path)!r} has no atoms, or is periodic with no cell; expected atoms in a cell")
     neighbours = vesin.NeighborList(cutoff=cutoff, full_list=True)
-    receivers, senders, vectors = neighbours.compute(atoms.positions, atoms.cell.complete().array, periodic.tolist(), "ijD")
+    receivers, senders, vectors = neighbours.compute(
+        atoms.positions, atoms.cell.complete().array, periodic.tolist(), "ijD"
+    )
     return _sorted(path.name, len(atoms), cutoff, senders, receivers, vectors)
 
 
@@ -102,4 +108,6 @@ def _check_cutoff(cutoff: float) -> None:
 
 def _sorted(name: str, atoms: int, cutoff: float, senders: Any, receivers: Any, vectors: Any) -> Neighbours:
     order = np.lexsort((senders, receivers))
-    return Neighbours(name, atoms, cutoff, senders[order].astype(np.int64), receivers[order].astype(np.int64), vectors[order])
+    return Neighbours(
+        name, atoms, cutoff, senders[order].astype(np.int64), receivers[order].astype(np.int64), vectors[order]
+    )

@@ -111,7 +111,9 @@ class _Function:
 
     def splat(self, kind: str, value: str, width: int) -> str:
         one = self.put(f"insertelement <{width} x {kind}> poison, {kind} {value}, i32 0")
-        return self.put(f"shufflevector <{width} x {kind}> {one}, <{width} x {kind}> poison, <{width} x i32> zeroinitializer")
+        return self.put(
+            f"shufflevector <{width} x {kind}> {one}, <{width} x {kind}> poison, <{width} x i32> zeroinitializer"
+        )
 
     def expression(self, expr: ir.Expr) -> str:
         match expr:
@@ -265,7 +267,9 @@ class _Function:
 
     def lane_addresses(self, pointer: str, offset: int, stride: int) -> tuple[str, str]:
         offsets = _mask(range(0, self.lanes * stride, stride))
-        return f"<{self.lanes} x ptr>", self.put(f"getelementptr {self.real}, ptr {self.address(pointer, offset)}, {offsets}")
+        return f"<{self.lanes} x ptr>", self.put(
+            f"getelementptr {self.real}, ptr {self.address(pointer, offset)}, {offsets}"
+        )
 
     def interleave(self, values: Sequence[str]) -> str:
         joined, width = list(values), self.lanes
@@ -294,7 +298,9 @@ class _Function:
             count, bits = len(statement.values), f"i{8 * self.itemsize}"
             mask = self.splat(bits, self.put(f"sext i1 {self.expression(statement.add)} to {bits}"), count)
             mask = self.put(f"freeze <{count} x {bits}> {mask}")
-            kept = self.put(f"and <{count} x {bits}> {mask}, {self.put(f'bitcast {vector} {old} to <{count} x {bits}>')}")
+            kept = self.put(
+                f"and <{count} x {bits}> {mask}, {self.put(f'bitcast {vector} {old} to <{count} x {bits}>')}"
+            )
             old = self.put(f"bitcast <{count} x {bits}> {kept} to {vector}")
             sums = self.put(f"fadd {vector} {old}, {sums}")
         self.do(f"store {vector} {sums}, ptr {address}, align {self.itemsize}")

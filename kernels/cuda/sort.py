@@ -38,7 +38,13 @@ def sort(
     histogram, totals, dropped, spare, *narrowed = (view.address for view in scratch)
     rows = dict(zip(indices, narrowed, strict=True))
     for number, (name, (view, itemsize)) in enumerate(indices.items()):
-        launch("narrow", blocks, _THREADS, (view.address, rows[name], dropped), (itemsize, counts[name], number == 0, edges))
+        launch(
+            "narrow",
+            blocks,
+            _THREADS,
+            (view.address, rows[name], dropped),
+            (itemsize, counts[name], number == 0, edges),
+        )
     for owner, count in counts.items():
         keys = rows[owner], dropped
         shifts = range(0, max(count.bit_length(), 1), _DIGIT_BITS)

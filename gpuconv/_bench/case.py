@@ -1,0 +1,49 @@
+"""One problem on one structure, with the same inputs for every contender."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .._harmonics import spherical_harmonics
+from .._reference import Reference, random_inputs
+from .._tensor_product import TensorProduct
+from .problems import problem
+from .structures import Neighbours
+
+_CHECKED_NODES = 6
+
+
+@dataclass(frozen=True)
+class Case:
+    problem: str
+    neighbours: Neighbours
+    dtype: str
+
+    @cached_property
+    def tp(self) -> TensorProduct:
+        return problem(self.problem)
+
+    @property
+    def nodes(self) -> int:
+        return self.neighbours.atoms
+
+    @property
+    def edges(self) -> int:
+        return len(self.neighbours.senders)
+
+    @cached_property
+    def inputs(self) -> dict[str, NDArray[Any]]:
+        """x, y, w and dz: y holds the edges' harmonics, and the others are random."""
+        y = spherical_harmonics(self.tp.irreps_in2, self.neighbours.vectors).astype(self.dtype)
+        return random_inputs(self.tp, self.nodes, self.edges, self.dtype) | {"y": y}
+
+    @cached_property
+    def reference(self) -> Reference:
+        senders, receivers = self.neighbours.senders, self.neighbours.receivers
+        nodes = np.unique(receivers[np.linspace(0, self.edges - 1, _CHECKED_NODES).astype(int)])
+        return Reference(self.tp, self.inputs, senders, receivers, nodes)

@@ -1,0 +1,66 @@
+"""Clocks and memory gauges."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import gc
+import re
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from ..kernels.cpu import memory
+
+Job = Callable[[], Any]
+"""Returns only when its work is done."""
+
+
+def seconds(job: Job) -> float:
+    start = time.perf_counter()
+    job()
+    return time.perf_counter() - start
+
+
+def medians(jobs: Mapping[str, Job], budget: float, least: int = 3, most: int = 101) -> dict[str, float]:
+    """The median time of each job. They take turns, so that a busy spell on the machine hits all alike."""
+    for job in jobs.values():
+        job()
+    times: dict[str, list[float]] = {name: [] for name in jobs}
+    deadline = time.perf_counter() + budget
+    for turn in range(most):
+        if turn >= least and time.perf_counter() > deadline:
+            break
+        for name, job in jobs.items():
+            times[name].append(seconds(job))
+    return {name: statistics.median(taken) for name, taken in times.items()}
+
+
+def host_peak(job: Job) -> int | None:
+    """How far resident memory rises during a job, outputs included. None where the system cannot tell."""
+    gc.collect()
+    memory.release()
+    with contextlib.suppress(AttributeError, OSError, TypeError):
+        ctypes.CDLL(None).malloc_trim(0)
+    try:
+        Path("/proc/self/clear_refs").write_text("5")
+        before = _status("VmRSS")
+    except OSError:
+        return None
+    job()
+    return max(0, _status("VmHWM") - before)
+
+
+def _status(field: str) -> int:
+    return 1024 * int(re.findall(rf"{field}:\s*(\d+) kB", Path("/proc/self/status").read_text())[0])
+
+
+def cupy_peak(cupy: Any, job: Job) -> int:
+    """How far CuPy's pool grows from empty during a job, outputs included."""
+    pool = cupy.get_default_memory_pool()
+    pool.free_all_blocks()
+    before = pool.total_bytes()
+    job()
+    return int(pool.total_bytes() - before)

@@ -1,0 +1,129 @@
+"""The same convolution in other libraries, each in its own best layout."""
+
+from __future__ import annotations
+
+import importlib
+import importlib.util
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from .._coefficients import coefficients
+from .._tensor_product import TensorProduct
+from .case import Case
+
+load = importlib.import_module
+
+Convolution = Callable[[Any, Any, Any, Any, Any], Any]
+"""Takes x, y, w, senders and receivers."""
+
+
+@dataclass(frozen=True)
+class Peer:
+    framework: str
+    package: str
+    build: Callable[[Case, str], Convolution]
+    ir_mul: bool = False
+    cuda_only: bool = False
+
+    def unavailable(self, device: str) -> str | None:
+        if not all(importlib.util.find_spec(name) for name in (self.framework, self.package)):
+            return "not installed"
+        return "needs CUDA" if self.cuda_only and device != "cuda" else None
+
+
+def _arguments(tp: TensorProduct) -> tuple[str, str, str, list[tuple[Any, ...]]]:
+    return str(tp.irreps_in1), str(tp.irreps_in2), str(tp.irreps_out), [tuple(path) for path in tp.instructions]
+
+
+def _e3nn(case: Case, device: str, compiled: bool) -> Convolution:
+    module = load("e3nn.o3").TensorProduct(*_arguments(case.tp), shared_weights=False).to(device)
+
+    def convolve(x: Any, y: Any, w: Any, senders: Any, receivers: Any) -> Any:
+        messages = module(x.index_select(0, senders), y, w)
+        return messages.new_zeros(len(x), messages.shape[1]).index_add_(0, receivers, messages)
+
+    return load("torch").compile(convolve) if compiled else convolve  # type: ignore[no-any-return]
+
+
+def _e3nn_jax(case: Case, device: str) -> Convolution:
+    jax, e3nn = load("jax"), load("e3nn_jax")
+    product = load("e3nn_jax.legacy").FunctionalTensorProduct(
+        *_arguments(case.tp),
+        irrep_normalization="component",
+        path_normalization="element",
+        gradient_normalization="element",
+    )
+
+    def message(x: Any, y: Any, w: Any) -> Any:
+        return product.left_right(w, e3nn.IrrepsArray(product.irreps_in1, x), e3nn.IrrepsArray(product.irreps_in2, y))
+
+    def convolve(x: Any, y: Any, w: Any, senders: Any, receivers: Any) -> Any:
+        messages = jax.vmap(message)(x[senders], y, w)
+        return e3nn.scatter_sum(messages, dst=receivers, output_size=len(x)).array
+
+    return convolve
+
+
+def _polynomial(tp: TensorProduct, device: str) -> Any:
+    """cuEquivariance's descriptor, with operands w, x, y and z. Its CUDA kernel wants one uniform width."""
+    cue = load("cuequivariance")
+    descriptor = cue.SegmentedTensorProduct.from_subscripts("u,iu,j,ku+ijk")
+    for operand, irreps in ((1, tp.irreps_in1), (2, tp.irreps_in2), (3, tp.irreps_out)):
+        for mul, irrep in irreps:
+            descriptor.add_segment(operand, (irrep.dim,) if operand == 2 else (irrep.dim, mul))
+    for path, scale in zip(tp.instructions, tp._product.scales, strict=True):
+        irreps_used = tp.irreps_in1[path.i_in1].ir, tp.irreps_in2[path.i_in2].ir, tp.irreps_out[path.i_out].ir
+        table = np.zeros([irrep.dim for irrep in irreps_used])
+        for key, value in coefficients(*(irrep.l for irrep in irreps_used)):
+            table[key] = value * scale
+        descriptor.add_path(None, *path[:3], c=table, dims={"u": tp.irreps_in1[path.i_in1].mul})
+    if device == "cuda":
+        descriptor = descriptor.flatten_coefficient_modes().split_mode(
+            "u", math.gcd(*(mul for mul, _ in tp.irreps_in1))
+        )
+    return cue.SegmentedPolynomial.eval_last_operand(descriptor)
+
+
+def _method(device: str) -> str:
+    return "uniform_1d" if device == "cuda" else "naive"
+
+
+def _cuequivariance_jax(case: Case, device: str) -> Convolution:
+    polynomial, evaluate = _polynomial(case.tp, device), load("cuequivariance_jax").segmented_polynomial
+    result = load("jax").ShapeDtypeStruct((case.nodes, case.tp.irreps_out.dim), case.dtype)
+
+    def convolve(x: Any, y: Any, w: Any, senders: Any, receivers: Any) -> Any:
+        return evaluate(polynomial, [w, x, y], [result], [None, senders, None, receivers], method=_method(device))[0]
+
+    return convolve
+
+
+def _cuequivariance_torch(case: Case, device: str) -> Convolution:
+    module = load("cuequivariance_torch").SegmentedPolynomial(_polynomial(case.tp, device), method=_method(device))
+    module.to(device)
+    return lambda x, y, w, senders, receivers: module([w, x, y], {1: senders}, {0: x}, {0: receivers})[0]
+
+
+def _openequivariance(case: Case, device: str) -> Convolution:
+    oeq, dtype = load("openequivariance"), np.dtype(case.dtype).type
+    *irreps, instructions = _arguments(case.tp)
+    options = {"shared_weights": False, "internal_weights": False, "irrep_dtype": dtype, "weight_dtype": dtype}
+    module = oeq.TensorProductConv(
+        oeq.TPProblem(*map(oeq.Irreps, irreps), instructions, **options), deterministic=False
+    )
+    return lambda x, y, w, senders, receivers: module(x, y, w, receivers, senders)
+
+
+PEERS = {
+    "e3nn": Peer("torch", "e3nn", partial(_e3nn, compiled=False)),
+    "e3nn-compiled": Peer("torch", "e3nn", partial(_e3nn, compiled=True)),
+    "e3nn-jax": Peer("jax", "e3nn_jax", _e3nn_jax),
+    "cuequivariance-jax": Peer("jax", "cuequivariance_jax", _cuequivariance_jax, ir_mul=True),
+    "cuequivariance-torch": Peer("torch", "cuequivariance_torch", _cuequivariance_torch, ir_mul=True),
+    "openequivariance": Peer("torch", "openequivariance", _openequivariance, cuda_only=True),
+}

@@ -1,0 +1,97 @@
+"""Runs every contender on every case, and works out the ratios."""
+
+from __future__ import annotations
+
+import json
+import os
+import pickle
+import subprocess
+import sys
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
+
+from .. import __version__
+from .case import Case
+from .peers import PEERS
+from .structures import Neighbours
+from .worker import OWN, Task
+
+
+@dataclass(frozen=True)
+class Settings:
+    problems: Sequence[str]
+    peers: Sequence[str]
+    device: str
+    dtype: str
+    threads: int
+    budget: float
+    timeout: float
+
+
+def run(settings: Settings, neighbours: Neighbours, larger: Neighbours | None = None) -> dict[str, Any]:
+    """The benchmark's results, as `--json` prints them."""
+    results: dict[str, dict[str, Any]] = {problem: {} for problem in settings.problems}
+    absent = {name: reason for name in settings.peers if (reason := PEERS[name].unavailable(settings.device))}
+    turns = [(problem, name) for problem in results for name in (OWN, *settings.peers) if name not in absent]
+    with tqdm(turns, unit="run", leave=False) as progress:
+        for problem, name in progress:
+            progress.set_description(f"{problem}: {name}")
+            cases = Case(problem, neighbours, settings.dtype), larger and Case(problem, larger, settings.dtype)
+            task = Task(name, *cases, settings.device, settings.threads, settings.budget)
+            results[problem][name] = _in_worker(task, settings.timeout)
+    for contenders in results.values():
+        contenders |= {name: {"status": reason} for name, reason in absent.items()}
+    return {
+        "version": __version__,
+        "structure": {
+            "name": neighbours.name,
+            "atoms": neighbours.atoms,
+            "edges": len(neighbours.senders),
+            "cutoff": neighbours.cutoff,
+        },
+        "device": settings.device,
+        "dtype": settings.dtype,
+        "threads": settings.threads,
+        "problems": {problem: {"contenders": found, **_ratios(found)} for problem, found in results.items()},
+    }
+
+
+def _in_worker(task: Task, timeout: float) -> dict[str, Any]:
+    limits = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), str(task.threads))
+    environment = os.environ | limits | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+    with tempfile.TemporaryDirectory() as folder:
+        request, answer = Path(folder, "task"), Path(folder, "result")
+        request.write_bytes(pickle.dumps(task))
+        environment["CUPY_CACHE_DIR"] = folder  # So that the first call really compiles.
+        command = [sys.executable, "-m", f"{__package__}.worker", str(request), str(answer)]
+        try:
+            done = subprocess.run(
+                command, env=environment, capture_output=True, text=True, errors="replace", timeout=timeout
+            )
+        except subprocess.TimeoutExpired:
+            return {"status": "failed", "reason": f"took more than {timeout:g} s: raise --timeout"}
+        if not answer.exists():
+            last = done.stderr.strip().splitlines()[-1:] if done.returncode > 0 else []
+            killed = f"ended with status {done.returncode}, perhaps out of memory"
+            return {"status": "failed", "reason": last[0] if last else killed, "log": done.stderr[-4000:]}
+        return json.loads(answer.read_text())  # type: ignore[no-any-return]
+
+
+def _ratios(contenders: dict[str, Any]) -> dict[str, Any]:
+    ours = contenders[OWN]
+    if ours["status"] != "ok":
+        return {}
+    floor = {name: max(bounds.values()) for name, bounds in ours["floor"].items()}
+    floor["both"] = floor["forward"] + floor["backward"]
+    right = {name: found for name, found in contenders.items() if found["status"] == "ok"}
+    for found in right.values():
+        found["over_floor"] = {name: found[name] / least for name, least in floor.items() if name in found}
+    del right[OWN]
+    fastest = {name: min(right, key=lambda peer: right[peer][name]) for name in ("forward", "both") if right}
+    speedup = {name: {"peer": peer, "ratio": right[peer][name] / ours[name]} for name, peer in fastest.items()}
+    return {"floor": floor, "speedup": speedup}

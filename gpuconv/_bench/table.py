@@ -1,0 +1,63 @@
+"""Prints the benchmark's results for people."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+from .worker import OWN
+
+_PASSES = {"forward": "forward", "both": "forward + backward"}
+
+
+def render(results: dict[str, Any]) -> str:
+    structure = results["structure"]
+    threads = f", {results['threads']} thread{'s' * (results['threads'] > 1)}" if results["device"] == "cpu" else ""
+    lines = [
+        f"{structure['name']}: {structure['atoms']:,} atoms, {structure['edges']:,} edges within "
+        f"{structure['cutoff']:g} angstroms; {results['device']}, {results['dtype']}{threads}"
+    ]
+    for problem, found in results["problems"].items():
+        lines += ["", *_problem(problem, found)]
+    return "\n".join(lines)
+
+
+def _problem(problem: str, found: dict[str, Any]) -> Iterator[str]:
+    yield f"{problem:<24}{'forward':>11}{'/ floor':>9}{'+ backward':>13}{'/ floor':>9}{'peak memory':>13}{'error':>9}"
+    for name, result in found["contenders"].items():
+        if result["status"] == "wrong":
+            yield f"  {name:<22}WRONG RESULT: error {result['error']:.1e}"
+        elif result["status"] != "ok":
+            yield f"  {name:<22}{result['status']}" + (f": {result['reason']}" if "reason" in result else "")
+        else:
+            ratios = [_times(result.get("over_floor", {}).get(kind)) for kind in _PASSES]
+            memory = "?" if result["peak_bytes"] is None else f"{result['peak_bytes'] / 1e6:,.0f} MB"
+            yield (
+                f"  {name:<22}{_ms(result['forward']):>11}{ratios[0]:>9}{_ms(result['both']):>13}{ratios[1]:>9}"
+                f"{memory:>13}{result['error']:>9.1e}"
+            )
+    if "floor" in found:
+        yield f"  {'floor':<22}{_ms(found['floor']['forward']):>11}{_ms(found['floor']['both']):>22}"
+        yield from (f"  {line}" for line in _details(found["contenders"][OWN], found["speedup"]))
+
+
+def _details(ours: dict[str, Any], speedups: dict[str, Any]) -> Iterator[str]:
+    for kind, speedup in speedups.items():
+        yield f"{_PASSES[kind]}: {_times(speedup['ratio'])} the speed of the fastest peer, {speedup['peer']}"
+    yield f"backward alone: {_ms(ours['backward'])}, {_times(ours['over_floor']['backward'])} the floor"
+    if threading := ours.get("threading"):
+        yield f"{threading['threads']} threads: forward {_times(threading['forward'])}, backward {_times(threading['backward'])} as fast"
+    if ours["extra_over_w"] is not None:
+        yield f"memory beyond inputs and outputs: {ours['extra_over_w']:.0%} of w"
+    if scaling := ours.get("scaling"):
+        yield f"{scaling['atoms']:,} atoms: {_times(scaling['time'])} the time, {_times(scaling['memory'])} the memory"
+    first = ours["first_call"]
+    yield f"first calls: forward {first['forward']:.2f} s, backward {first['backward']:.2f} s; Graph: {_ms(ours['graph'])}; on {ours['device']}"
+
+
+def _ms(seconds: float) -> str:
+    return f"{1e3 * seconds:,.{2 if seconds < 0.01 else 1}f} ms"
+
+
+def _times(ratio: float | None) -> str:
+    return "?" if ratio is None else f"{ratio:.{2 if ratio < 10 else 1}f}x"

@@ -1,0 +1,78 @@
+"""`gpuconv check`: a short test of one device against the plain evaluator."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from ._bench.problems import problem
+from ._conv import conv, conv_vjp
+from ._graph import Graph
+from ._options import Options
+from ._reference import TOLERANCES, Reference, random_inputs
+from ._tensor_product import TensorProduct
+from .interop.device import Device
+
+
+@dataclass(frozen=True)
+class Outcome:
+    name: str
+    dtype: str
+    error: float
+    repeatable: bool
+
+    @property
+    def passed(self) -> bool:
+        return self.repeatable and self.error <= TOLERANCES[self.dtype]
+
+    def __str__(self) -> str:
+        bits = "same bits" if self.repeatable else "DIFFERENT BITS"
+        verdict = "ok" if self.passed else "FAILED"
+        return f"{verdict:<7}{self.name:<28}{self.dtype}  error {self.error:.1e} (limit {TOLERANCES[self.dtype]:.0e}), {bits}"
+
+
+def check(device: Device) -> Iterator[Outcome]:
+    channelwise = TensorProduct.channelwise
+    cases = [
+        ("small", channelwise("32x0e+32x1o", "0e+1o"), 300, ("float32", "float64")),
+        (
+            "odd widths, unused irreps",
+            channelwise("33x0e+5x1o+3x2o+70x3e", "2x0e+1o", "0e+1o+2e"),
+            12,
+            ("float32", "float64"),
+        ),
+        ("l = 4", channelwise("8x4e", "4e", "0e+3e+4e"), 12, ("float64",)),
+        ("mace-large", problem("mace-large"), 12, ("float32",)),
+    ]
+    for name, tp, nodes, dtypes in cases:
+        for dtype in dtypes:
+            yield _run(device, name, tp, nodes, dtype)
+
+
+def _run(device: Device, name: str, tp: TensorProduct, nodes: int, dtype: str) -> Outcome:
+    """Edges in no order, with self-loops, repeats, a node that has none, and NaN on dropped ones."""
+    edges = 500 + 2 * nodes
+    senders, receivers = np.random.default_rng(0).integers(nodes - 1, size=(2, edges))
+    senders[3], receivers[7], senders[11] = -1, nodes, 2**32 + 1
+    kept = ~np.isin(np.arange(edges), (3, 7, 11))
+    inputs = random_inputs(tp, nodes, edges, dtype)
+    inputs["y"][~kept] = inputs["w"][~kept] = np.nan
+    plain = inputs | {operand: inputs[operand][kept] for operand in "yw"}
+    reference = Reference(tp, plain, senders[kept], receivers[kept], np.arange(nodes))
+
+    runs = []
+    with device.active():
+        x, y, w, dz = map(device.from_host, inputs.values())
+        for options in (Options(), Options(threads=1)):
+            graph = Graph(
+                senders=device.from_host(senders), receivers=device.from_host(receivers), num_nodes=nodes, check=False
+            )
+            results = conv(tp, x, y, w, graph, options=options), *conv_vjp(tp, x, y, w, graph, dz, options=options)
+            runs.append(dict(zip("zxyw", map(device.to_host, results), strict=True)))
+    first, second = runs
+    error = reference.error(first | {operand: first[operand][kept] for operand in "yw"})
+    if first["y"][~kept].any() or first["w"][~kept].any():
+        error = np.inf
+    return Outcome(name, dtype, error, all(first[key].tobytes() == second[key].tobytes() for key in first))

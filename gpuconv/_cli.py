@@ -1,0 +1,155 @@
+"""The command line: `gpuconv bench`, `gpuconv explain` and `gpuconv check`."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from . import __version__
+from ._arguments import choice
+from ._bench import problems, structures
+from ._bench.peers import PEERS
+from ._bench.run import Settings, run
+from ._bench.table import render
+from ._bench.worker import OWN
+from ._check import check
+from ._explain import explain
+from ._options import Options
+from ._tensor_product import TensorProduct
+from .interop import named_device
+
+_DEFAULT_PROBLEM = "mace-large"
+_DEFAULT_ATOMS = 216
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Returns 0, or 1 if a result was wrong or missing, or 2 for bad input."""
+    arguments = _parser().parse_args(argv)
+    try:
+        return int(arguments.command(arguments))
+    except (ValueError, TypeError, RuntimeError, MemoryError) as error:
+        print(f"gpuconv: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="gpuconv", description="Fused convolutions for equivariant graph networks.")
+    parser.add_argument("--version", action="version", version=__version__)
+    commands = parser.add_subparsers(required=True, metavar="{bench,explain,check}")
+    names = ", ".join(problems.supported())
+
+    bench = commands.add_parser("bench", help="time a convolution beside its floor and the installed peers")
+    bench.set_defaults(command=_bench)
+    add = bench.add_argument
+    add("structure", nargs="?", type=Path, metavar="STRUCTURE", help="a file that ASE reads (default: rattled silicon)")
+    add(
+        "--problem",
+        action="append",
+        metavar="NAME",
+        help=f"{names} or all; may be repeated (default: {_DEFAULT_PROBLEM})",
+    )
+    add("--device", choices=("cpu", "cuda"), default="cpu")
+    add("--atoms", type=int, help=f"atoms of silicon, a multiple of 8 (default: {_DEFAULT_ATOMS})")
+    add("--cutoff", type=float, default=6.0, help="in angstroms (default: 6)")
+    add("--threads", type=int, default=1, help="CPU threads for every contender (default: 1)")
+    add("--peers", default="all", metavar="LIST", help=f"all (default), none, or some of {','.join(PEERS)}")
+    add("--scaling", action="store_true", help="also run ten times as much silicon")
+    add("--seconds", type=float, default=4.0, help="time spent timing each contender (default: 4)")
+    add("--timeout", type=float, default=900.0, help="seconds after which a contender is stopped (default: 900)")
+    add("--json", action="store_true", help="print the results as JSON")
+
+    report = commands.add_parser("explain", help="report the kernels and memory of a convolution; needs no GPU")
+    report.set_defaults(command=_explain)
+    add = report.add_argument
+    product = report.add_mutually_exclusive_group()
+    product.add_argument("--problem", default=_DEFAULT_PROBLEM, metavar="NAME", help=f"{names} (default: %(default)s)")
+    product.add_argument(
+        "--channelwise", nargs="+", metavar="IRREPS", help="irreps_in1, irreps_in2 and optionally keep"
+    )
+    add("--nodes", type=int, default=_DEFAULT_ATOMS, help="default: %(default)s")
+    add("--edges", type=int, help="default: 45 for each node")
+    add("--target", default="cpu", help="cpu (default), or a CUDA architecture such as sm_90")
+    add("--derivative", type=int, default=0, help="0 for conv (default), 1 for conv_vjp, 2 for its backward pass")
+    add("--wrt", default="xyw", help="the gradients wanted (default: xyw)")
+    add("--source", action="store_true", help="also print the kernels")
+    for command in (bench, report):
+        command.add_argument("--dtype", choices=("float32", "float64"), default="float32")
+
+    test = commands.add_parser("check", help="test a device against a plain reference")
+    test.set_defaults(command=_check)
+    test.add_argument("--device", choices=("cpu", "cuda"), help="default: the CPU, and the GPU if there is one")
+    return parser
+
+
+def _bench(arguments: argparse.Namespace) -> int:
+    names = arguments.problem or [_DEFAULT_PROBLEM]
+    names = list(dict.fromkeys(n for name in names for n in (problems.supported() if name == "all" else [name])))
+    for name in names:
+        problems.problem(name)
+    listed = {"all": list(PEERS), "none": []}.get(arguments.peers, arguments.peers.split(","))
+    peers = [choice("--peers", name.strip(), list(PEERS)) for name in dict.fromkeys(listed)]
+    Options(threads=arguments.threads)
+    if not (0 <= arguments.seconds < arguments.timeout <= 1e6):
+        raise ValueError(
+            f"--seconds is {arguments.seconds} and --timeout is {arguments.timeout}; expected 0 <= seconds < timeout <= 1e6"
+        )
+    named_device(arguments.device)
+    larger = None
+    if arguments.structure is None:
+        atoms = _DEFAULT_ATOMS if arguments.atoms is None else arguments.atoms
+        neighbours = structures.silicon(atoms, arguments.cutoff)
+        larger = structures.silicon(10 * atoms, arguments.cutoff) if arguments.scaling else None
+    elif arguments.atoms is not None or arguments.scaling:
+        raise ValueError(f"STRUCTURE is {str(arguments.structure)!r}; expected none with --atoms or --scaling")
+    else:
+        neighbours = structures.read(arguments.structure, arguments.cutoff)
+    if not len(neighbours.senders):
+        raise ValueError(f"{neighbours.name} has no edges within --cutoff {arguments.cutoff:g}; expected some to time")
+    settings = Settings(
+        names, peers, arguments.device, arguments.dtype, arguments.threads, arguments.seconds, arguments.timeout
+    )
+    results = run(settings, neighbours, larger)
+    print(json.dumps(results, indent=2) if arguments.json else render(results))
+    return int(any(found["contenders"][OWN]["status"] != "ok" for found in results["problems"].values()))
+
+
+def _explain(arguments: argparse.Namespace) -> int:
+    if arguments.channelwise and len(arguments.channelwise) not in (2, 3):
+        raise ValueError(
+            f"--channelwise is {arguments.channelwise}; expected irreps_in1, irreps_in2 and optionally keep"
+        )
+    report = explain(
+        TensorProduct.channelwise(*arguments.channelwise)
+        if arguments.channelwise
+        else problems.problem(arguments.problem),
+        num_nodes=arguments.nodes,
+        num_edges=45 * arguments.nodes if arguments.edges is None else arguments.edges,
+        dtype=arguments.dtype,
+        target=arguments.target,
+        derivative=arguments.derivative,
+        wrt=arguments.wrt,
+    )
+    print(report, *(kernel.source for kernel in report.kernels if arguments.source), sep="\n\n")
+    return 0
+
+
+def _check(arguments: argparse.Namespace) -> int:
+    passed = True
+    for name in [arguments.device] if arguments.device else ["cpu", "cuda"]:
+        try:
+            device = named_device(name)
+        except RuntimeError as error:
+            if arguments.device:
+                raise
+            print(f"{name}: not tested. {error}")
+            continue
+        print(f"{name}: {device.name}")
+        for outcome in check(device):
+            print(f"  {outcome}", flush=True)
+            passed &= outcome.passed
+    return int(not passed)

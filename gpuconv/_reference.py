@@ -1,0 +1,69 @@
+"""Compares a convolution's results with the plain NumPy evaluator, path by path."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ._lowering import backward_form, forward_form
+from ._tensor_product import TensorProduct
+from .kernels.evaluate import evaluate
+from .kernels.form import EDGE, RECEIVER, SENDER, Operand
+
+TOLERANCES = {"float32": 2e-6, "float64": 1e-12}
+
+
+class Reference:
+    """The right z, dx, dy and dw on some rows: those of `nodes`, and of every edge that touches one."""
+
+    def __init__(
+        self,
+        tp: TensorProduct,
+        inputs: Mapping[str, NDArray[Any]],
+        senders: NDArray[Any],
+        receivers: NDArray[Any],
+        nodes: NDArray[Any],
+    ) -> None:
+        edges = np.flatnonzero(np.isin(senders, nodes) | np.isin(receivers, nodes))
+        touched = np.unique(np.concatenate([nodes, senders[edges], receivers[edges]]))
+        values = {name: array[edges if name in ("y", "w") else touched] for name, array in inputs.items()}
+        indices = {
+            SENDER: np.searchsorted(touched, senders[edges]),
+            RECEIVER: np.searchsorted(touched, receivers[edges]),
+        }
+        counts = {SENDER: len(touched), RECEIVER: len(touched), EDGE: len(edges)}
+        self._form = forward_form(tp._product)
+        results = evaluate(self._form, values, indices, counts)
+        results |= evaluate(backward_form(tp._product, ("x", "y", "w")), values, indices, counts)
+        self.rows = {"z": nodes, "x": nodes, "y": edges, "w": edges}
+        self._expected = results | {name: results[name][np.searchsorted(touched, nodes)] for name in "zx"}
+
+    def error(self, results: Mapping[str, NDArray[Any]]) -> float:
+        """The worst error of any segment, over that segment's largest value. `results` hold `rows` only."""
+        return max(_worst(self._form[name], result, self._expected[name]) for name, result in results.items())
+
+
+def _worst(operand: Operand, result: NDArray[Any], expected: NDArray[Any]) -> float:
+    if result.shape != expected.shape or not np.isfinite(result).all():
+        return np.inf
+    worst = 0.0
+    for start, end in zip(operand.offsets, operand.offsets[1:], strict=False):
+        error = np.abs(result[:, start:end] - expected[:, start:end]).max(initial=0)
+        size = np.abs(expected[:, start:end]).max(initial=0)
+        worst = max(worst, float(error / size) if size else np.inf if error else 0.0)
+    return worst
+
+
+def random_inputs(tp: TensorProduct, nodes: int, edges: int, dtype: str) -> dict[str, NDArray[Any]]:
+    """Seeded x, y, w and dz."""
+    random = np.random.default_rng(0)
+    shapes = {
+        "x": (nodes, tp.irreps_in1.dim),
+        "y": (edges, tp.irreps_in2.dim),
+        "w": (edges, tp.weight_numel),
+        "dz": (nodes, tp.irreps_out.dim),
+    }
+    return {name: random.standard_normal(shape, dtype=np.dtype(dtype)) for name, shape in shapes.items()}
