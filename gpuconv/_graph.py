@@ -59,7 +59,7 @@ class Graph:
         check = flag("check", check)
         with device.active():
             lookups = sort_edges(device, {SENDER: senders, RECEIVER: receivers}, counts)
-            built = device.record()
+            built = None if check else device.record()  # The check waits for the sort.
             if check and device.to_host(lookups[offsets_name(RECEIVER)].owner[-1:])[0] < senders.size:
                 _raise_first(
                     device, "senders", senders, "num_nodes" if num_senders is None else "num_senders", counts[SENDER]

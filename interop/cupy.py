@@ -64,7 +64,8 @@ class CupyDevice(Device):
         return self.driver.record()
 
     def wait(self, mark: Any) -> None:
-        self.driver.wait(mark)
+        if mark is not None:
+            self.driver.wait(mark)
 
     def synchronize(self) -> None:
         self.driver.synchronize()

@@ -52,7 +52,7 @@ class Device(ABC):
 
     @abstractmethod
     def wait(self, mark: Any) -> None:
-        """Order later work after a mark, without blocking the host."""
+        """Order later work after a mark, if it is not None, without blocking the host."""
 
     @abstractmethod
     def synchronize(self) -> None:

@@ -18,6 +18,8 @@ from . import meters
 from .case import Case
 from .floor import Floor
 
+_MATRIX_SIZES = {"cpu": 768, "cuda": 4096}
+
 
 class Calls:
     """The calls that a user would make on one case, each waited for. They allocate their outputs."""
@@ -63,7 +65,7 @@ def measure(case: Case, device: Device, threads: int, budget: float, larger: Cas
     calls = Calls(case, device, threads)
     first = {"forward": meters.seconds(calls.forward), "backward": meters.seconds(calls.backward)}
     error, peak = calls.error(), calls.peak()
-    floor = Floor(device, calls.w, threads, 768 if on_cpu else 4096)
+    floor = Floor(device, calls.w, threads, _MATRIX_SIZES["cpu" if on_cpu else "cuda"])
     jobs = {"forward": calls.forward, "backward": calls.backward, "both": calls.both, "graph": calls.sort, **floor.jobs}
     more_threads = min(2 * threads, available_cores()) if on_cpu else threads
     if more_threads > threads:

@@ -1,0 +1,124 @@
+"""The command line, and the benchmark behind it. No test depends on a time."""
+
+import json
+
+import numpy as np
+import pytest
+
+from gpuconv import _check, _cli
+from gpuconv._bench import own, structures
+from gpuconv._bench.case import Case
+from gpuconv._bench.table import render
+
+
+def run(capsys, *arguments):
+    status = _cli.main(list(map(str, arguments)))
+    return status, *capsys.readouterr()
+
+
+def test_check(device):
+    outcomes = list(_check.check(device))
+    assert len(outcomes) == 6 and all(outcome.passed for outcome in outcomes), outcomes
+
+
+def test_check_sees_one_slightly_wrong_path(capsys, monkeypatch):
+    def wrong(*arguments, **options):
+        dx, dy, dw = right(*arguments, **options)
+        dw[:, -1] *= 1.001
+        return dx, dy, dw
+
+    right = _check.conv_vjp
+    monkeypatch.setattr(_check, "conv_vjp", wrong)
+    status, output, _ = run(capsys, "check", "--device", "cpu")
+    assert status == 1 and output.count("FAILED") == 6
+
+
+def test_explain(capsys):
+    status, output, _ = run(capsys, "explain", "--channelwise", "8x1o", "1o", "--target", "sm_90", "--source")
+    assert status == 0 and "registers" in output and "// path 2: 8x1o x 1x1o -> 8x2e" in output
+
+
+@pytest.mark.parametrize(("atoms", "cutoff"), [(8, 6.0), (216, 6.0), (48, 9.0)])
+def test_the_built_in_crystal_has_vesins_neighbours(tmp_path, atoms, cutoff):
+    import ase
+
+    positions, box = structures.silicon_positions(atoms)
+    ase.Atoms(f"Si{atoms}", positions, cell=box, pbc=True).write(tmp_path / "si@1.traj")
+
+    def edges(found):
+        rows = np.column_stack([found.receivers, found.senders, found.vectors])
+        return rows[np.lexsort(rows.round(6).T[::-1])]
+
+    theirs, ours = structures.read(tmp_path / "si@1.traj", cutoff), structures.silicon(atoms, cutoff)
+    np.testing.assert_allclose(edges(ours), edges(theirs), rtol=0, atol=1e-12)
+
+
+def test_molecules_and_slabs(tmp_path):
+    import ase.build
+    import ase.neighborlist
+
+    for name, atoms in {
+        "water.xyz": ase.build.molecule("H2O"),
+        "slab.extxyz": ase.build.fcc111("Cu", (2, 2, 3)),
+    }.items():
+        atoms.write(tmp_path / name)
+        assert len(structures.read(tmp_path / name, 4.0).senders) == len(
+            ase.neighborlist.neighbor_list("i", atoms, 4.0)
+        )
+
+
+def test_bench_of_a_file_beside_e3nn(capsys, tmp_path):
+    import ase.build
+
+    ase.build.bulk("Cu", cubic=True).write(tmp_path / "copper.cif")
+    options = "--problem nequip --cutoff 3 --seconds 0 --peers e3nn,openequivariance --json"
+    status, output, _ = run(capsys, "bench", tmp_path / "copper.cif", *options.split())
+    results = json.loads(output)
+    found = results["problems"]["nequip"]
+    ours, peer = found["contenders"]["gpuconv"], found["contenders"]["e3nn"]
+    assert status == 0 and results["structure"]["edges"] == 4 * 12
+    assert ours["error"] < 2e-6 and peer["error"] < 2e-6
+    assert found["speedup"]["both"] == {"peer": "e3nn", "ratio": peer["both"] / ours["both"]}
+    assert found["contenders"]["openequivariance"]["status"] in ("not installed", "needs CUDA")
+    assert "the speed of the fastest peer, e3nn" in render(results)
+
+
+def test_a_contender_that_fails_is_reported(capsys):
+    status, output, _ = run(capsys, "bench", "--atoms", 8, "--peers", "none", "--seconds", 0, "--timeout", 0.01)
+    assert status == 1 and "failed: took more than 0.01 s" in output
+
+
+def test_measuring_on_each_device(device, monkeypatch):
+    monkeypatch.setattr(own, "_MATRIX_SIZES", {"cpu": 32, "cuda": 32})
+    small, larger = (Case("sevennet-0", structures.silicon(atoms, 2.6), "float32") for atoms in (8, 16))
+    result = own.measure(small, device, 1, 0, larger)
+    assert result["status"] == "ok" and result["scaling"]["atoms"] == 16
+    assert set(result["floor"]["backward"]) == {"memory", "arithmetic"}
+    monkeypatch.setattr(
+        own, "conv", lambda *arguments, right=own.conv, **options: right(*arguments, **options) * 1.0001
+    )
+    assert own.measure(small, device, 1, 0)["status"] == "wrong"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("bench nowhere.xyz", "STRUCTURE is 'nowhere.xyz', which does not exist"),
+        ("bench broken.xyz", "STRUCTURE is 'broken.xyz', which ASE cannot read"),
+        ("bench broken.xyz --atoms 8", "expected none with --atoms"),
+        ("bench --problem mace", "problem is 'mace'; expected one of 'mace-medium'"),
+        ("bench --problem tetris", "problem 'tetris' has 'uvw' paths"),
+        ("bench --peers e4nn", "--peers is 'e4nn'"),
+        ("bench --atoms 100", "atoms is 100; expected a multiple of 8"),
+        ("bench --cutoff 0.5", "no edges within --cutoff 0.5"),
+        ("bench --cutoff nan", "cutoff is nan"),
+        ("bench --threads 0", "threads is 0"),
+        ("explain --target gpu", "target is 'gpu'"),
+        ("explain --target sm_11", "NVRTC cannot compile for sm_11"),
+    ],
+)
+def test_bad_input(capsys, tmp_path, monkeypatch, arguments, message):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "broken.xyz").write_text("2\n\nH 0 0 zero\n")
+    status, output, errors = run(capsys, *arguments.split())
+    assert status == 2 and not output and message in errors

@@ -1,0 +1,61 @@
+"""explain tells the truth about calls, and shows that the CUDA kernels meet their budgets."""
+
+import numpy as np
+import pytest
+
+import gpuconv
+from gpuconv._bench.problems import problem
+from gpuconv.interop.cupy import cuda_device
+from gpuconv.interop.device import Device
+
+from ..emulator.module import Watch
+from ..oracle import sample, small
+
+BENCHMARKED = ["mace-large", "sevennet-0", "sevennet-l3i5", "nequip"]
+CRYSTAL = {"num_nodes": 216, "num_edges": 9592}
+
+
+@pytest.mark.parametrize("derivative", [0, 1])
+def test_workspace_is_what_a_call_allocates(device, monkeypatch, derivative):
+    *arguments, dz = sample(small(), nodes=9, edges=1100).on(device, "float32")
+    sizes, allocate = [], Device.allocate
+    monkeypatch.setattr(Device, "allocate", lambda self, size: (sizes.append(size), allocate(self, size))[1])
+    gpuconv.conv_vjp(*arguments, dz) if derivative else gpuconv.conv(*arguments)
+    target = "cpu" if device.namespace is np else "sm_90"
+    report = gpuconv.explain(small(), num_nodes=9, num_edges=1100, derivative=derivative, target=target)
+    assert sizes == [report.workspace_bytes]
+    inputs = sum(array.size for array in arguments[1:4])
+    assert report.floor_bytes == 4 * (inputs + dz.size + derivative * inputs) < report.bytes_moved
+    assert all(kernel.name in kernel.source and kernel.name in str(report) for kernel in report.kernels)
+
+
+def test_multiply_adds_are_the_nonzeros_of_m():
+    tp = gpuconv.TensorProduct.channelwise("10x1o", "1o", "0e+1e")  # A dot product has 3 and a cross product 6.
+    counts = [gpuconv.explain(tp, num_nodes=1, num_edges=7, derivative=n).multiply_adds for n in (0, 1)]
+    assert counts == [7 * 10 * 9, 2 * 7 * 10 * 9]
+
+
+@pytest.mark.parametrize("target", ["cpu", "sm_80", "sm_90"])
+@pytest.mark.parametrize("derivative", [0, 1])
+@pytest.mark.parametrize("name", BENCHMARKED)
+def test_budgets(name, derivative, target):
+    tp = problem(name)
+    report = gpuconv.explain(tp, **CRYSTAL, derivative=derivative, target=target, options=gpuconv.Options(threads=1))
+    assert report.workspace_bytes < 0.25 * CRYSTAL["num_edges"] * tp.weight_numel * 4
+    if target != "cpu":
+        assert all(k.spill_bytes == k.stack_bytes == 0 and 0 < k.registers <= 128 for k in report.kernels)
+        assert min(k.warps for k in report.kernels if k.name.startswith("partials")) >= 2000
+
+
+@pytest.mark.parametrize("name", BENCHMARKED)
+def test_each_weight_is_loaded_once_and_coalesced(emulator, name):
+    tp, x, y, w, graph, dz = sample(problem(name), nodes=3, edges=12).on(cuda_device(emulator, 0), "float32")
+    for call in (lambda: gpuconv.conv(tp, x, y, w, graph), lambda: gpuconv.conv_vjp(tp, x, y, w, graph, dz)):
+        loads, loader = np.zeros(w.size, np.int32), np.zeros(w.size, np.int64)
+        emulator._watch = Watch(w.data.ptr, w.data.ptr + 4 * w.size, loads.ctypes.data, loader.ctypes.data)
+        call()
+        emulator._watch = None
+        assert (loads == 1).all()
+        # Each run of 32 weights is loaded by the 32 lanes of one warp, in order.
+        runs = loader.reshape(-1, 32)
+        assert (runs == runs[:, :1] // 32 * 32 + np.arange(32)).all()

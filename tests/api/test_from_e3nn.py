@@ -1,0 +1,74 @@
+"""from_e3nn follows the live module, whatever signs and scales it holds."""
+
+import numpy as np
+import pytest
+import torch
+from e3nn import o3
+
+import gpuconv
+from gpuconv._bench.problems import problem
+from gpuconv.interop import named_device
+
+from ..oracle import assert_matches, e3nn_module, module_of, random_product, sample
+
+PATHS = [(0, 1, 0, "uvu", True), (1, 0, 0, "uvu", True, 0.3), (0, 1, 1, "uvu", True), (1, 1, 1, "uvu", True)]
+ARGUMENTS = "3x1e+3x2e", "1e+2x2e", "3x2e+3x3e", PATHS
+
+
+def assert_agrees(module, reference=None):
+    case = sample(gpuconv.TensorProduct.from_e3nn(module))
+    assert_matches(case.tp, case.computed(named_device("cpu")), case.expected(reference or module))
+    return case.tp
+
+
+def scaled(factor, dtype=torch.float64):
+    """A module that has loaded a checkpoint with other coefficients on (1, 2, 2)."""
+    module = e3nn_module(*ARGUMENTS, dtype=dtype)
+    state = module.state_dict()
+    (key,) = (key for key in state if key.endswith("_w3j_1_2_2"))
+    module.load_state_dict(state | {key: state[key] * factor})
+    return module
+
+
+@pytest.mark.parametrize(
+    "tp", [problem("sevennet-l3i5"), gpuconv.TensorProduct.channelwise("0x0e+1o", "1o")], ids=["l3i5", "empty"]
+)
+def test_a_default_module_gives_the_default_product(tp):
+    assert gpuconv.TensorProduct.from_e3nn(module_of(tp)) == tp
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_any_normalisation(seed):
+    tp = random_product(seed, most_degree=3)
+    options = {"irrep_normalization": "norm", "path_normalization": "path", "in1_var": [0.4] * len(tp.irreps_in1)}
+    assert_agrees(e3nn_module(tp.irreps_in1, tp.irreps_in2, tp.irreps_out, tp.instructions, **options))
+
+
+@pytest.mark.parametrize("factor", [-1.0, 1.5, 0.0])
+def test_loaded_coefficients_win(factor):
+    tp = assert_agrees(scaled(factor))
+    assert tp.instructions[0].path_weight == pytest.approx(factor * abs(factor), abs=1e-12)
+    assert gpuconv.TensorProduct(tp.irreps_in1, tp.irreps_in2, tp.irreps_out, tp.instructions) == tp
+
+
+def test_float32_coefficients_snap_to_exact_ones():
+    assert_agrees(scaled(-1.0, torch.float32), scaled(-1.0))
+    assert_agrees(scaled(-1.0, torch.float32).double(), scaled(-1.0))
+
+
+@pytest.mark.parametrize("damage", [torch.linspace(1, 1.001, 5, dtype=torch.float64), np.nan])
+def test_damaged_coefficients_are_refused(damage):
+    with pytest.raises(ValueError, match=r"module differs .* path 0: 3x1e x 2x2e -> 3x2e"):
+        gpuconv.TensorProduct.from_e3nn(scaled(damage))
+
+
+def test_other_modules_are_refused():
+    with pytest.raises(TypeError, match=r"module is a Linear; expected an e3nn\.o3\.TensorProduct"):
+        gpuconv.TensorProduct.from_e3nn(torch.nn.Linear(2, 2))
+    with pytest.raises(NotImplementedError, match="module has shared_weights=True"):
+        gpuconv.TensorProduct.from_e3nn(o3.TensorProduct(*ARGUMENTS))
+
+
+def test_normalised_instructions_are_not_normalised_again():
+    with pytest.raises(ValueError, match=r"instructions\[0\] comes from an e3nn module.*from_e3nn"):
+        gpuconv.TensorProduct(*ARGUMENTS[:3], e3nn_module(*ARGUMENTS).instructions)

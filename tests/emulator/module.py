@@ -1,0 +1,59 @@
+"""Compiles CUDA source with g++ and launches it, refusing what a card would refuse."""
+
+import ctypes
+import functools
+import re
+import subprocess
+import tempfile
+import threading
+from pathlib import Path
+
+import numpy as np
+
+ORDERS = ("ascending", "descending", "shuffled")
+
+_FAILURES = ("out of bounds", "misaligned access", "deadlock", "more than 48 kB of shared memory", "partial lane mask")
+_TYPES = {"p": np.uint64, "l": np.int64}
+_FLAGS = "-std=c++17 -O0 -w -shared -fPIC -ffp-contract=off -fsanitize=alignment -fsanitize-undefined-trap-on-error"
+_ONE_LAUNCH = threading.Lock()
+
+
+class LaunchError(RuntimeError):
+    pass
+
+
+class Watch(ctypes.Structure):
+    _fields_ = tuple((name, ctypes.c_void_p) for name in ("begin", "end", "loads", "loader"))
+
+
+@functools.cache
+def _library(source):
+    kernels = re.findall(r"__global__ void (?:__launch_bounds__\(.*?\) )?(\w+)\(", source)
+    text = "\n".join(['#include "cuda.h"', source, *(f"EMULATOR_EXPORT({name})" for name in kernels)])
+    with tempfile.TemporaryDirectory() as folder:
+        output = Path(folder, "kernels.so")
+        command = ["g++", *_FLAGS.split(), "-I", Path(__file__).parent, "-x", "c++", "-", "-o", output]
+        done = subprocess.run(command, input=text, text=True, capture_output=True)
+        assert done.returncode == 0, done.stderr
+        return ctypes.CDLL(str(output))
+
+
+def launch(source, name, grid, block, arguments, order, watch=None):
+    library = _library(source)
+    describe = getattr(library, f"emulator_signature_{name}")
+    describe.restype = ctypes.c_char_p
+    expected, came = [_TYPES.get(letter) for letter in describe().decode()], [type(value) for value in arguments]
+    if came != expected:
+        raise LaunchError(f"argument types of {name} are {came}; expected {expected}")
+    (grid_x, grid_y), (threads,) = (*grid, 1)[:2], block
+    bound = re.search(rf"__launch_bounds__\((\d+).*?\) {name}\(", source)
+    if not (0 < grid_x < 2**31 and 0 < grid_y < 2**16 and 0 < threads <= (int(bound[1]) if bound else 1024)):
+        raise LaunchError(f"invalid configuration of {name}: grid {grid}, block {block}")
+    values = (ctypes.c_longlong * len(arguments))(*map(int, arguments))
+    body = getattr(library, f"emulator_body_{name}")
+    with _ONE_LAUNCH:
+        status = library.emulator_launch(
+            body, values, grid_x, grid_y, threads, ORDERS.index(order), ctypes.byref(watch or Watch())
+        )
+    if status:
+        raise LaunchError(f"{_FAILURES[status - 1]} in {name}")

@@ -1,0 +1,73 @@
+"""NVRTC compiles the CUDA text with no spills and no stack frame."""
+
+import pytest
+
+import gpuconv
+from gpuconv._bench import problems
+from gpuconv._lowering import forward_form
+from gpuconv.kernels import tuning
+from gpuconv.kernels.cuda import sort
+from gpuconv.kernels.cuda.driver import resources
+from gpuconv.kernels.cuda.emit import emit
+from gpuconv.kernels.plan import make_plan
+
+from ..oracle import DTYPES, random_product
+
+ARCHITECTURES = ["sm_80", "sm_90"]
+
+
+def assert_in_registers(kernels):
+    assert kernels and all(kernel.spill_bytes == kernel.stack_bytes == 0 for kernel in kernels)
+
+
+def assert_compiles(tp, **arguments):
+    assert_in_registers(gpuconv.explain(tp, num_nodes=1, num_edges=1, **arguments).kernels)
+
+
+@pytest.mark.parametrize("target", ARCHITECTURES)
+@pytest.mark.parametrize("derivative", [0, 1])
+@pytest.mark.parametrize("name", problems.supported())
+def test_real_models(name, derivative, target):
+    # test_explain.py has the other float32 ones.
+    for dtype in DTYPES if name == "mace-medium" else ["float64"]:
+        assert_compiles(problems.problem(name), dtype=dtype, derivative=derivative, target=target)
+
+
+@pytest.mark.parametrize("target", ARCHITECTURES)
+@pytest.mark.parametrize("wrt", ["x", "y", "w", "xy", "xw", "yw"])
+def test_subsets_of_gradients(wrt, target):
+    assert_compiles(problems.problem("mace-large"), derivative=1, wrt=wrt, target=target)
+
+
+@pytest.mark.parametrize("derivative", [0, 1])
+@pytest.mark.parametrize("seed", range(12))
+def test_random_products(seed, derivative):
+    for number, dtype in enumerate(DTYPES):
+        assert_compiles(
+            random_product(seed), dtype=dtype, derivative=derivative, target=ARCHITECTURES[(seed + number) % 2]
+        )
+
+
+@pytest.mark.parametrize("target", ARCHITECTURES)
+def test_the_sort_and_the_product_with_no_graph(target):
+    form = forward_form(problems.problem("mace-large")._product, ("x_row", "edge", "edge", "edge"))
+    for source in (sort.source(), emit(make_plan(form, (), tuning.CUDA, 4).kernels, 4, tuning.CUDA)):
+        found = resources(source, target)
+        assert len(found) == source.count("__global__")
+        assert_in_registers(found.values())
+
+
+def test_a_stack_frame_and_a_spill_are_seen():
+    source = """
+    extern "C" __global__ void indexed(float* a, int n) {
+      float local[300];
+      for (int i = 0; i < n; i++) local[i] = a[i];
+      a[0] = local[(int)a[1]];
+    }
+    extern "C" __global__ void __launch_bounds__(1024, 2) crowded(float* a, int n) {
+      float sums[64] = {};
+      for (int i = 0; i < n; i++) _Pragma("unroll") for (int k = 0; k < 64; k++) sums[k] += a[i * 64 + k];
+      _Pragma("unroll") for (int k = 0; k < 64; k++) a[k] = sums[k];
+    }"""
+    found = resources(source, "sm_90")
+    assert found["indexed"].stack_bytes >= 1200 and found["crowded"].spill_bytes > 0

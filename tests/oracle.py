@@ -1,0 +1,140 @@
+"""The right values, from e3nn, and the comparison with them."""
+
+import contextlib
+import functools
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from e3nn import o3
+
+import gpuconv
+
+TOLERANCES = {"float32": 2e-6, "float64": 1e-12}
+DTYPES = list(TOLERANCES)
+
+torch.set_num_threads(1)
+
+
+@contextlib.contextmanager
+def default_dtype(dtype):
+    previous = torch.get_default_dtype()
+    torch.set_default_dtype(dtype)
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(previous)
+
+
+def e3nn_module(in1, in2, out, instructions, dtype=torch.float64, **options):
+    # Built under a float64 default: a float32 module that is then doubled is 2.5e-8 from exact.
+    with default_dtype(dtype):
+        paths = [tuple(path) for path in instructions]
+        return o3.TensorProduct(
+            str(in1), str(in2), str(out), paths, shared_weights=False, _optimize_einsums=False, **options
+        )
+
+
+@functools.cache
+def module_of(tp):
+    """For a product with default normalisation."""
+    return e3nn_module(tp.irreps_in1, tp.irreps_in2, tp.irreps_out, tp.instructions)
+
+
+def small():
+    return gpuconv.TensorProduct.channelwise("32x0e+32x1o", "0e+1o")
+
+
+@dataclass(frozen=True)
+class Sample:
+    """A graph and inputs for it. Every value is exact in float32, so both dtypes get the same ones."""
+
+    tp: gpuconv.TensorProduct
+    senders: np.ndarray
+    receivers: np.ndarray
+    x: np.ndarray
+    y: np.ndarray
+    w: np.ndarray
+    dz: np.ndarray
+
+    def edges(self, chosen):
+        return replace(self, **{name: getattr(self, name)[chosen] for name in ("senders", "receivers", "y", "w")})
+
+    def expected(self, module=None):
+        """z, dx, dy and dw by gather, e3nn's product and sum."""
+        leaves = [torch.tensor(array, requires_grad=True) for array in (self.x, self.y, self.w)]
+        messages = (module or module_of(self.tp))(leaves[0][self.senders], leaves[1], leaves[2])
+        z = torch.zeros(self.dz.shape, dtype=torch.float64).index_add(0, torch.tensor(self.receivers), messages)
+        gradients = torch.autograd.grad(z, leaves, torch.tensor(self.dz), materialize_grads=True)
+        return [tensor.detach().numpy() for tensor in (z, *gradients)]
+
+    def on(self, device, dtype="float64", check=True):
+        """The arguments of conv_vjp."""
+        x, y, w, dz = (device.from_host(array.astype(dtype)) for array in (self.x, self.y, self.w, self.dz))
+        graph = gpuconv.Graph(
+            senders=device.from_host(self.senders),
+            receivers=device.from_host(self.receivers),
+            num_nodes=len(self.dz),
+            num_senders=len(self.x),
+            check=check,
+        )
+        return self.tp, x, y, w, graph, dz
+
+    def computed(self, device, dtype="float64", check=True, **options):
+        *arguments, dz = self.on(device, dtype, check)
+        results = gpuconv.conv(*arguments, **options), *gpuconv.conv_vjp(*arguments, dz, **options)
+        assert all(result.dtype == dtype and type(result) is type(dz) for result in results)
+        return [device.to_host(result) for result in results]
+
+
+def sample(tp, nodes=7, edges=60, seed=0, senders=None):
+    random = np.random.default_rng(seed)
+    senders = senders or nodes
+    shapes = (
+        (senders, tp.irreps_in1.dim),
+        (edges, tp.irreps_in2.dim),
+        (edges, tp.weight_numel),
+        (nodes, tp.irreps_out.dim),
+    )
+    values = [random.standard_normal(shape, dtype=np.float32).astype(np.float64) for shape in shapes]
+    return Sample(tp, random.integers(senders or 1, size=edges), random.integers(nodes or 1, size=edges), *values)
+
+
+def assert_segments(name, result, expected, widths, tolerance):
+    """Each segment against its own largest value: one wrong path would hide in the whole array's."""
+    assert result.shape == expected.shape and sum(widths) == result.shape[-1]
+    cuts = np.cumsum(widths)[:-1]
+    for number, (ours, right) in enumerate(zip(np.split(result, cuts, -1), np.split(expected, cuts, -1), strict=True)):
+        error, size = np.abs(ours - right).max(initial=0), np.abs(right).max(initial=0)
+        assert error <= tolerance * size, f"{name}, segment {number}: error {error:.2e} beside values of {size:.2e}"
+
+
+def assert_matches(tp, results, expected, dtype="float64"):
+    weights = [tp.irreps_in1[path.i_in1].mul * tp.irreps_in2[path.i_in2].mul for path in tp.instructions]
+    widths = [[term.dim for term in irreps] for irreps in (tp.irreps_out, tp.irreps_in1, tp.irreps_in2)]
+    for arguments in zip(("z", "dx", "dy", "dw"), results, expected, [*widths, weights], strict=True):
+        assert_segments(*arguments, TOLERANCES[dtype])
+
+
+def random_product(seed, most_degree=6):
+    """Unequal and odd widths, wide second inputs, shared and unused outputs, and paths in no order."""
+    random = np.random.default_rng(seed)
+
+    def irreps(multiplicities):
+        terms = [
+            (int(random.choice(multiplicities)), (int(random.integers(most_degree + 1)), int(random.choice([-1, 1]))))
+            for _ in range(random.integers(1, 4))
+        ]
+        return o3.Irreps(terms)
+
+    in1, in2 = irreps([1, 2, 3, 8, 16, 17, 32, 33, 48, 70]), irreps([1, 1, 1, 2, 3])
+    out, instructions = [], []
+    for _ in range(random.integers(1, 7)):
+        i, j = int(random.integers(len(in1))), int(random.integers(len(in2)))
+        options = [irrep for irrep in in1[i].ir * in2[j].ir if irrep.l <= most_degree]
+        term = (in1[i].mul, options[random.integers(len(options))])
+        if term not in out or random.random() < 0.3:
+            out.append(term)
+        last = len(out) - 1 - out[::-1].index(term)
+        instructions.append((i, j, last, "uvu", True, float(random.choice([1.0, 0.3, 2.5]))))
+    return gpuconv.TensorProduct(in1, in2, o3.Irreps([*out, (2, "1e")]), instructions)

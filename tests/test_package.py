@@ -1,0 +1,72 @@
+"""The package as a user gets it, and every example in the docs."""
+
+import doctest
+import importlib
+import pkgutil
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import gpuconv
+
+ROOT = Path(__file__).resolve().parent.parent
+
+
+def output(*command, cwd):
+    done = subprocess.run(command, cwd=cwd, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def test_the_wheel_runs_alone_outside_the_checkout(tmp_path):
+    ignored = shutil.ignore_patterns(".*", "build", "dist", "*.egg-info", "__pycache__")
+    shutil.copytree(ROOT, tmp_path / "source", symlinks=True, ignore=ignored)
+    output(sys.executable, "-m", "build", "--outdir", tmp_path, tmp_path / "source", cwd=tmp_path)
+    shutil.rmtree(tmp_path / "source")
+    output(sys.executable, "-m", "venv", "env", cwd=tmp_path)
+    output("env/bin/pip", "install", *tmp_path.glob("*.whl"), cwd=tmp_path)
+    command = "env/bin/python", "-I", "-W", "error", "-m", "gpuconv"
+    assert output(*command, "check", cwd=tmp_path).count(" ok ") == 6
+    assert "need NVRTC" in output(*command, "explain", "--target", "sm_90", cwd=tmp_path)
+    assert "not installed" in output("env/bin/gpuconv", "bench", "--atoms", "8", "--seconds", "0", cwd=tmp_path)
+    assert list(tmp_path.glob("env/lib/*/site-packages/gpuconv/kernels/cuda/sort.cu"))
+    assert not list(tmp_path.glob("env/lib/*/site-packages/kernels"))
+
+
+def test_a_call_imports_no_framework():
+    code = (
+        "import sys, numpy, gpuconv; gpuconv.TensorProduct.channelwise('0e', '0e')(*numpy.ones((3, 1)));"
+        "print(sorted({'torch', 'jax', 'cupy', 'e3nn'} & set(sys.modules)))"
+    )
+    assert output(sys.executable, "-W", "error", "-c", code, cwd=ROOT) == "[]\n"
+
+
+def test_docstring_examples():
+    finder, runner = doctest.DocTestFinder(), doctest.DocTestRunner()
+    names = [info.name for info in pkgutil.iter_modules(gpuconv.__path__) if info.name != "__main__"]
+    for name in gpuconv.__all__:
+        thing = getattr(gpuconv, name)
+        module = next(m for m in (importlib.import_module(f"gpuconv.{n}") for n in names) if vars(m).get(name) is thing)
+        for example in finder.find(thing, name, module=False, globs=vars(module) | {"np": sys.modules["numpy"]}):
+            runner.run(example)
+    assert runner.tries >= 12 and runner.failures == 0
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/api.md"])
+def test_examples_in_the_docs(page):
+    examples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+    assert examples
+    exec("\n".join(examples), {})
+
+
+@pytest.mark.parametrize("notebook", sorted(path.name for path in (ROOT / "notebooks").glob("*.ipynb")))
+def test_notebooks(notebook):
+    import nbclient
+    import nbformat
+
+    executed = nbclient.execute(nbformat.read(ROOT / "notebooks" / notebook, 4), cwd=ROOT, timeout=300)
+    assert any("image/png" in result.get("data", {}) for cell in executed.cells for result in cell.get("outputs", ()))
