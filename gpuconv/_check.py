@@ -30,7 +30,8 @@ class Outcome:
     def __str__(self) -> str:
         bits = "same bits" if self.repeatable else "DIFFERENT BITS"
         verdict = "ok" if self.passed else "FAILED"
-        return f"{verdict:<7}{self.name:<28}{self.dtype}  error {self.error:.1e} (limit {TOLERANCES[self.dtype]:.0e}), {bits}"
+        error = f"error {self.error:.1e} (limit {TOLERANCES[self.dtype]:.0e})"
+        return f"{verdict:<7}{self.name:<28}{self.dtype}  {error}, {bits}"
 
 
 def check(device: Device) -> Iterator[Outcome]:

@@ -96,7 +96,8 @@ def _bench(arguments: argparse.Namespace) -> int:
     Options(threads=arguments.threads)
     if not (0 <= arguments.seconds < arguments.timeout <= 1e6):
         raise ValueError(
-            f"--seconds is {arguments.seconds} and --timeout is {arguments.timeout}; expected 0 <= seconds < timeout <= 1e6"
+            f"--seconds is {arguments.seconds} and --timeout is {arguments.timeout}; "
+            "expected 0 <= seconds < timeout <= 1e6"
         )
     named_device(arguments.device)
     larger = None

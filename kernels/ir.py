@@ -13,13 +13,13 @@ from functools import cached_property
 class _Operators:
     __slots__ = ()
 
-    def __add__(self, other: Expr) -> Expr:
+    def __add__(self, other: Expr) -> Symbolic:
         return op("add", self, other)  # type: ignore[arg-type]
 
-    def __sub__(self, other: Expr) -> Expr:
+    def __sub__(self, other: Expr) -> Symbolic:
         return op("sub", self, other)  # type: ignore[arg-type]
 
-    def __mul__(self, other: Expr) -> Expr:
+    def __mul__(self, other: Expr) -> Symbolic:
         return op("mul", self, other)  # type: ignore[arg-type]
 
 
@@ -45,12 +45,13 @@ class Lookup(_Operators):
     at: Expr
 
 
-Expr = Name | Op | Lookup | int | float
+Symbolic = Name | Op | Lookup
+Expr = Symbolic | int | float
 
 
-def op(kind: str, *args: Expr) -> Expr:
+def op(kind: str, *args: Expr) -> Symbolic:
     """An operation, less the integer identities that would clutter the source."""
-    if isinstance(args[-1], int) and (kind, args[-1]) in (("add", 0), ("sub", 0), ("mul", 1), ("div", 1)):
+    if isinstance(args[0], Symbolic) and (kind, *args[1:]) in (("add", 0), ("sub", 0), ("mul", 1)):
         return args[0]
     return Op(kind, args)
 

@@ -93,7 +93,8 @@ def move_out(plan: Schedule, placed: Placed, number: int, row: Expr = ROW, *, ze
 def clear(plan: Schedule, storage: Storage, row: Expr, part: Expr = 0) -> Statement:
     """Zero a whole row."""
     lanes = plan.tuning.lanes(storage.width, plan.itemsize)
-    body = [Pointer("target", storage.name, STEP * lanes + storage.row(row, part)), Store("target", 1, ((0, 0.0),))]
+    pointer = Pointer("target", storage.name, STEP * lanes + storage.row(row, part))
+    body: list[Statement] = [pointer, Store("target", 1, ((0, 0.0),))]
     return For(STEP, 0, -(-storage.width // lanes), [on_lanes(storage.width, lanes, body)])
 
 

@@ -31,6 +31,8 @@ Launch = Callable[[Mapping[str, int], int], None]
 class Runtime(Protocol):
     """One device. Hashable, and equal to another only if their compiled code is the same."""
 
+    def __hash__(self) -> int: ...
+
     @property
     def tuning(self) -> Tuning: ...
 

@@ -52,7 +52,7 @@ def _torch(peer: Peer, case: Case, inputs: Sequence[NDArray[Any]], device: str, 
     torch = load("torch")
     torch.set_num_threads(threads)
     torch.set_default_dtype(getattr(torch, case.dtype))
-    convolve = peer.build(case, device)
+    convolve: Callable[..., Any] = peer.build(case, device)
     arrays = (*inputs, case.neighbours.senders, case.neighbours.receivers)
     x, y, w, dz, senders, receivers = (torch.from_numpy(array).to(device) for array in arrays)
     leaves = [tensor.detach().requires_grad_() for tensor in (x, y, w)]

@@ -47,7 +47,7 @@ def _e3nn(case: Case, device: str, compiled: bool) -> Convolution:
         messages = module(x.index_select(0, senders), y, w)
         return messages.new_zeros(len(x), messages.shape[1]).index_add_(0, receivers, messages)
 
-    return load("torch").compile(convolve) if compiled else convolve  # type: ignore[no-any-return]
+    return load("torch").compile(convolve) if compiled else convolve
 
 
 def _e3nn_jax(case: Case, device: str) -> Convolution:

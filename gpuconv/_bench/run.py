@@ -41,8 +41,15 @@ def run(settings: Settings, neighbours: Neighbours, larger: Neighbours | None = 
     with tqdm(turns, unit="run", leave=False) as progress:
         for problem, name in progress:
             progress.set_description(f"{problem}: {name}")
-            cases = Case(problem, neighbours, settings.dtype), larger and Case(problem, larger, settings.dtype)
-            task = Task(name, *cases, settings.device, settings.threads, settings.budget)
+            large = Case(problem, larger, settings.dtype) if larger else None
+            task = Task(
+                name,
+                Case(problem, neighbours, settings.dtype),
+                large,
+                settings.device,
+                settings.threads,
+                settings.budget,
+            )
             results[problem][name] = _in_worker(task, settings.timeout)
     for contenders in results.values():
         contenders |= {name: {"status": reason} for name, reason in absent.items()}

@@ -46,13 +46,16 @@ def _details(ours: dict[str, Any], speedups: dict[str, Any]) -> Iterator[str]:
         yield f"{_PASSES[kind]}: {_times(speedup['ratio'])} the speed of the fastest peer, {speedup['peer']}"
     yield f"backward alone: {_ms(ours['backward'])}, {_times(ours['over_floor']['backward'])} the floor"
     if threading := ours.get("threading"):
-        yield f"{threading['threads']} threads: forward {_times(threading['forward'])}, backward {_times(threading['backward'])} as fast"
+        forward, backward = _times(threading["forward"]), _times(threading["backward"])
+        yield f"{threading['threads']} threads: forward {forward}, backward {backward} as fast"
     if ours["extra_over_w"] is not None:
         yield f"memory beyond inputs and outputs: {ours['extra_over_w']:.0%} of w"
     if scaling := ours.get("scaling"):
         yield f"{scaling['atoms']:,} atoms: {_times(scaling['time'])} the time, {_times(scaling['memory'])} the memory"
     first = ours["first_call"]
-    yield f"first calls: forward {first['forward']:.2f} s, backward {first['backward']:.2f} s; Graph: {_ms(ours['graph'])}; on {ours['device']}"
+    yield f"first calls: forward {first['forward']:.2f} s, backward {first['backward']:.2f} s"
+    yield f"building the Graph: {_ms(ours['graph'])}"
+    yield f"device: {ours['device']}"
 
 
 def _ms(seconds: float) -> str:

@@ -74,6 +74,9 @@ class Library:
 def _target() -> Any:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
-    give_way = ctypes.windll.kernel32.SwitchToThread if sys.platform == "win32" else ctypes.CDLL(None).sched_yield
+    if sys.platform == "win32":
+        give_way = ctypes.windll.kernel32.SwitchToThread
+    else:
+        give_way = ctypes.CDLL(None).sched_yield
     llvm.add_symbol("gpuconv_yield", ctypes.cast(give_way, ctypes.c_void_p).value)
     return llvm.Target.from_triple(llvm.get_process_triple())

@@ -81,4 +81,4 @@ class CpuRuntime:
 
 
 def _array(address: int, length: int, itemsize: int = 4) -> NDArray[Any]:
-    return np.frombuffer((ctypes.c_char * (length * itemsize)).from_address(address), dtype=f"i{itemsize}")
+    return np.frombuffer(memoryview((ctypes.c_char * (length * itemsize)).from_address(address)), f"i{itemsize}")

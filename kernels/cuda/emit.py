@@ -113,7 +113,8 @@ class _Printer:
                     yield f"const real {name.text} = {f'active ? {load} : 0' if self.masked and stride else load};"
             case ir.Store(pointer, stride, sources, add):
                 for offset, source in sources:
-                    yield f"{guard}{pointer}[{_element(offset, stride)}] {'+=' if add else '='} {self.expression(source)};"
+                    target = f"{pointer}[{_element(offset, stride)}]"
+                    yield f"{guard}{target} {'+=' if add else '='} {self.expression(source)};"
             case ir.StoreSums():
                 yield from self.store_sums(statement)
             case ir.Prefetch(pointer, offset, stride):
@@ -121,10 +122,10 @@ class _Printer:
             case ir.Comment(text):
                 yield f"// {text}"
             case ir.For(name, start, stop, body, step):
-                at, bounds = name.text, [self.expression(bound) for bound in (start, stop, step)]
+                first, end, stride_text = (self.expression(bound) for bound in (start, stop, step))
                 if not isinstance(stop, int):
                     yield "#pragma unroll 1"
-                yield f"for (i64 {at} = {bounds[0]}; {at} < {bounds[1]}; {at} += {bounds[2]}) {{"
+                yield f"for (i64 {name.text} = {first}; {name.text} < {end}; {name.text} += {stride_text}) {{"
                 yield from self.block(body)
                 yield "}"
             case ir.If(test, body):

@@ -153,7 +153,7 @@ def test_a_read_only_output_is_refused():
 
 def test_libraries_do_not_mix(cuda):
     case = sample(small())
-    tp, x, y, w, edges, _ = case.on(cuda)
+    tp, x, y, _, edges, _ = case.on(cuda)
     with pytest.raises(TypeError, match="w is a NumPy array; expected a CuPy array on device 0, as x is"):
         gpuconv.conv(tp, x, y, case.w, edges)
     with pytest.raises(TypeError, match=r"graph was built from a CuPy array on device 0; expected a NumPy.*graph\.to"):

@@ -59,7 +59,9 @@ class Cupy:
 
     def get_default_memory_pool(self):
         # A pool that never reuses a block.
-        sizes = lambda: sum(record.detail for record in self._log if record.what == "allocate")
+        def sizes():
+            return sum(record.detail for record in self._log if record.what == "allocate")
+
         return SimpleNamespace(free_all_blocks=lambda: None, total_bytes=sizes)
 
     def _note(self, what, detail=None):
