@@ -3,15 +3,27 @@
 Only the names in `__all__` are public.
 """
 
+from . import workspace
 from ._conv import conv, conv_vjp
 from ._explain import explain
 from ._graph import Graph
 from ._harmonics import spherical_harmonics
 from ._options import Options
+from ._precompile import precompile
 from ._tensor_product import TensorProduct
 
 __version__ = "0.1.0"
-__all__ = ["Graph", "Options", "TensorProduct", "conv", "conv_vjp", "explain", "spherical_harmonics"]
+__all__ = [
+    "Graph",
+    "Options",
+    "TensorProduct",
+    "conv",
+    "conv_vjp",
+    "explain",
+    "precompile",
+    "spherical_harmonics",
+    "workspace",
+]
 
 # Pickles then name the public path, and private modules stay free to move.
 Graph.__module__ = Options.__module__ = TensorProduct.__module__ = __name__

@@ -5,6 +5,7 @@ from __future__ import annotations
 import numbers
 import reprlib
 from collections.abc import Mapping, Sequence
+from itertools import combinations, permutations
 from typing import Any, TypeVar
 
 import numpy as np
@@ -63,8 +64,16 @@ def common_dtype(arrays: Mapping[str, Any]) -> np.dtype[Any]:
     return dtype
 
 
+_GRADIENTS = {
+    "".join(order): subset
+    for size in (1, 2, 3)
+    for subset in combinations("xyw", size)
+    for order in permutations(subset)
+}
+
+
 def gradient_names(wrt: Any) -> tuple[str, ...]:
     """The operands that `wrt` names, in the order x, y, w."""
-    if not isinstance(wrt, str) or not wrt or not set(wrt) <= set("xyw") or len(set(wrt)) < len(wrt):
+    if not isinstance(wrt, str) or wrt not in _GRADIENTS:
         raise ValueError(f"wrt is {reprlib.repr(wrt)}; expected one or more of the letters 'xyw', each at most once")
-    return tuple(name for name in "xyw" if name in wrt)
+    return _GRADIENTS[wrt]

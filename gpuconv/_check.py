@@ -50,9 +50,10 @@ def check(device: Device) -> Iterator[Outcome]:
     for name, tp, nodes, dtypes in cases:
         for dtype in dtypes:
             yield _run(device, name, tp, nodes, dtype)
+    yield _run(device, "long rows, in tiles", channelwise("32x0e+8x1o", "0e+1o"), 3, "float32", limit=14_000)
 
 
-def _run(device: Device, name: str, tp: TensorProduct, nodes: int, dtype: str) -> Outcome:
+def _run(device: Device, name: str, tp: TensorProduct, nodes: int, dtype: str, limit: int | None = None) -> Outcome:
     """Edges in no order, with self-loops, repeats, a node that has none, and NaN on dropped ones."""
     edges = 500 + 2 * nodes
     senders, receivers = np.random.default_rng(0).integers(nodes - 1, size=(2, edges))
@@ -66,7 +67,7 @@ def _run(device: Device, name: str, tp: TensorProduct, nodes: int, dtype: str) -
     runs = []
     with device.active():
         x, y, w, dz = map(device.from_host, inputs.values())
-        for options in (Options(), Options(threads=1)):
+        for options in (Options(workspace_limit=limit), Options(workspace_limit=limit, threads=1)):
             graph = Graph(
                 senders=device.from_host(senders), receivers=device.from_host(receivers), num_nodes=nodes, check=False
             )

@@ -76,6 +76,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--target", default="cpu", help="cpu (default), or a CUDA architecture such as sm_90")
     add("--derivative", type=int, default=0, help="0 for conv (default), 1 for conv_vjp, 2 for its backward pass")
     add("--wrt", default="xyw", help="the gradients wanted (default: xyw)")
+    add("--workspace-limit", type=int, default=Options().workspace_limit, metavar="BYTES", help="default: %(default)s")
     add("--source", action="store_true", help="also print the kernels")
     for command in (bench, report):
         command.add_argument("--dtype", choices=("float32", "float64"), default="float32")
@@ -134,6 +135,7 @@ def _explain(arguments: argparse.Namespace) -> int:
         target=arguments.target,
         derivative=arguments.derivative,
         wrt=arguments.wrt,
+        options=Options(workspace_limit=arguments.workspace_limit),
     )
     print(report, *(kernel.source for kernel in report.kernels if arguments.source), sep="\n\n")
     return 0

@@ -4,65 +4,20 @@ from __future__ import annotations
 
 import re
 import reprlib
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from ._arguments import float_dtype, gradient_names, instance, integer
-from ._graph import OWNERS
-from ._lowering import backward_form, forward_form
+from ._lowering import convolution
 from ._options import Options, options_or_default
+from ._report import Report
 from ._tensor_product import TensorProduct
+from .kernels.arena import Arena
 from .kernels.costs import least_bytes, multiply_adds
-from .kernels.describe import KernelReport, describe
+from .kernels.describe import describe
 from .kernels.form import EDGE, RECEIVER, SENDER, vjp
 from .kernels.walk import MAX_COUNT
-
-
-@dataclass(frozen=True)
-class Report:
-    """The cost of one call. Print it for a table."""
-
-    title: str
-    workspace_bytes: int
-    """Scratch memory beyond inputs and outputs."""
-    bytes_moved: int
-    """Each input read and each output written once, and scratch written and read once."""
-    floor_bytes: int
-    """Inputs and outputs alone."""
-    multiply_adds: int
-    """The arithmetic of the floor."""
-    kernels: tuple[KernelReport, ...]
-    buffers: dict[str, int] = field(repr=False)
-    """The size in bytes of each part of the workspace."""
-
-    def __str__(self) -> str:
-        lines = [
-            self.title,
-            f"bytes moved    {_size(self.bytes_moved)}, of which inputs and outputs are {_size(self.floor_bytes)}",
-            f"multiply-adds  {self.multiply_adds:,}",
-            f"workspace      {_size(self.workspace_bytes)}",
-            *(f"  {name:<22}{_size(size):>12}" for name, size in self.buffers.items()),
-        ]
-        cuda = any(kernel.warps is not None for kernel in self.kernels)
-        lines.append(
-            f"{'kernel':<24}{'lines':>12}" + (f"{'warps':>12}{'registers':>11}{'spill':>7}{'stack':>7}" * cuda)
-        )
-        for kernel in self.kernels:
-            line = f"  {kernel.name:<22}{len(kernel.source.splitlines()):>12,}"
-            if cuda:
-                used = ["?" if n is None else n for n in (kernel.registers, kernel.spill_bytes, kernel.stack_bytes)]
-                line += f"{kernel.warps:>12,}{used[0]:>11}{used[1]:>7}{used[2]:>7}"
-            lines.append(line)
-        if cuda and self.kernels[0].registers is None:
-            lines.append("Register counts need NVRTC: install gpuconv with its cuda12 or cuda13 extra.")
-        return "\n".join(lines)
-
-    __repr__ = __str__
-
-
-def _size(size: int) -> str:
-    unit, scale = next(pair for pair in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3), ("B", 1)) if max(size, 1) >= pair[1])
-    return f"{size / scale:.{int(scale > 1)}f} {unit}"
 
 
 def explain(
@@ -102,19 +57,29 @@ def explain(
     if not isinstance(target, str) or not re.fullmatch(r"cpu|sm_[0-9]{2,3}[af]?", target):
         raise ValueError(f"target is {reprlib.repr(target)}; expected 'cpu' or a CUDA architecture such as 'sm_90'")
     derivative, names = integer("derivative", derivative, 0, 2), gradient_names(wrt)
-    form = backward_form(product, names) if derivative else forward_form(product)
+    options = options_or_default(options)
+    problem = convolution(product, names if derivative else (), dtype.itemsize)
+    form = problem.form()
     if derivative == 2:
         form = vjp(form, {name: f"dd{name}" for name in names}, ("x", "y", "w", "dz"))
-    counts = {SENDER: nodes, RECEIVER: nodes, EDGE: edges}
-    kernels, workspace = describe(form, OWNERS, dtype.itemsize, counts, target, options_or_default(options).threads)
+        problem = replace(problem, text=f"vjp {problem.text}", form=lambda: form)
+    counts = {RECEIVER: nodes, SENDER: nodes, EDGE: edges}
     floor_bytes = least_bytes(form, counts, dtype.itemsize)
     what = ("conv", f"conv_vjp by {''.join(names)}", f"backward pass of conv_vjp by {''.join(names)}")[derivative]
+    title = f"{what} on {target}, {dtype}: {len(tp.instructions)} paths, {nodes:,} nodes, {edges:,} edges"
+    if not edges:
+        return Report(title, 0, floor_bytes, floor_bytes, 0, (), (), ())
+    kernels, arena = describe(problem, counts, target, options.workspace_limit, options.threads)
+    moved = floor_bytes + 2 * arena.traffic
     return Report(
-        f"{what} on {target}, {dtype}: {len(tp.instructions)} paths, {nodes:,} nodes, {edges:,} edges",
-        workspace.size,
-        floor_bytes + 2 * workspace.size,
-        floor_bytes,
-        multiply_adds(form, edges),
-        kernels,
-        {name: size for name, (_, size) in workspace.buffers.items()},
+        title, arena.size, moved, floor_bytes, multiply_adds(form, edges), kernels, arena.blocks, (*_notes(arena),)
     )
+
+
+def _notes(arena: Arena) -> Iterator[str]:
+    if arena.tiles > 1:
+        yield f"To stay within workspace_limit, the edges go in {arena.tiles:,} tiles of {arena.tile:,}."
+    if arena.lean:
+        yield "To stay within workspace_limit, node arrays are gathered as they lie, which is slower."
+    if arena.parts < arena.wanted_parts:
+        yield f"To stay within workspace_limit, dx has {arena.parts} of {arena.wanted_parts} copies, for fewer threads."

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import contextlib
+import weakref
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,14 +12,15 @@ import numpy as np
 from ._arguments import flag, integer
 from .interop import common_device, device_of
 from .interop.device import Device
+from .kernels.call import Call
 from .kernels.form import EDGE, RECEIVER, SENDER
-from .kernels.runtime import View
+from .kernels.runtime import Allocator, Mark, Queue, View
 from .kernels.walk import MAX_COUNT, array_lengths, lookup_name, offsets_name
+from .kernels.workspace import MANAGER
 
 _FORMAT = 1
 _INDEX_TYPES = (np.dtype(np.int32), np.dtype(np.int64))
-
-OWNERS = (RECEIVER, SENDER)
+_MOST_MARKS = 32
 
 
 class Graph:
@@ -40,7 +43,12 @@ class Graph:
     _device: Device
     _counts: dict[str, int]
     _lookups: dict[str, View]
-    _built: Any
+    _key: tuple[Any, ...]
+    _addresses: dict[tuple[str, ...], list[int]]
+    _built: Mark | None
+    _place: object
+    _home: weakref.ref[object]
+    _uses: list[Mark]
 
     def __init__(
         self, *, senders: Any, receivers: Any, num_nodes: int, num_senders: int | None = None, check: bool = True
@@ -57,15 +65,62 @@ class Graph:
         counts = {RECEIVER: integer("num_nodes", num_nodes, 0, MAX_COUNT)}
         counts[SENDER] = counts[RECEIVER] if num_senders is None else integer("num_senders", num_senders, 0, MAX_COUNT)
         check = flag("check", check)
-        with device.active():
-            lookups = sort_edges(device, {SENDER: senders, RECEIVER: receivers}, counts)
-            built = None if check else device.record()  # The check waits for the sort.
-            if check and device.to_host(lookups[offsets_name(RECEIVER)].owner[-1:])[0] < senders.size:
-                _raise_first(
-                    device, "senders", senders, "num_nodes" if num_senders is None else "num_senders", counts[SENDER]
+        with device.active() as queue:
+            if check and queue.capturing:
+                raise RuntimeError(
+                    "check is True during a stream capture; expected False, as checking waits for the device"
                 )
+            lookups = sort_edges(device, queue, {SENDER: senders, RECEIVER: receivers}, counts)
+            built = None if check else queue.record()  # The check waits for the sort.
+            if check and device.to_host(lookups[offsets_name(RECEIVER)].owner[-1:])[0] < senders.size:
+                bound = "num_nodes" if num_senders is None else "num_senders"
+                _raise_first(device, "senders", senders, bound, counts[SENDER])
                 _raise_first(device, "receivers", receivers, "num_nodes", counts[RECEIVER])
-        self.__dict__.update(_device=device, _counts=counts | {EDGE: senders.size}, _lookups=lookups, _built=built)
+        self.__dict__.update(
+            _device=device,
+            _counts=counts | {EDGE: senders.size},
+            _key=(device.number, *counts.values(), senders.size),
+            _lookups=lookups,
+            _addresses={},
+            _built=built,
+            _place=queue.key[0],
+            _home=weakref.ref(queue.owner),
+            _uses=[built] if built else [],
+        )
+
+    def _run(self, call: Call, queue: Queue, addresses: Sequence[int], allocate: Allocator | None) -> None:
+        """Run a call over these edges, given the addresses of its inputs and outputs."""
+        names = call.plan.lookups
+        own = self._addresses.get(names)
+        if own is None:
+            own = self._addresses[names] = [self._lookups[name].address for name in names]
+        if self._built:
+            self._enter(queue)
+        try:
+            call(queue, [*addresses, *own], allocate)
+        finally:
+            if queue.capturing or queue.owner is not self._home():
+                self._leave(queue)
+
+    def _enter(self, queue: Queue) -> None:
+        """Order a queue after the build."""
+        if self._built and (queue.capturing or queue.owner is not self._home()):
+            queue.wait(self._built)
+
+    def _leave(self, queue: Queue) -> None:
+        """The pool orders the reuse of our memory against the stream that built it, and no other."""
+        if queue.capturing:
+            MANAGER.hold(queue, self._lookups)
+        elif mark := queue.record():
+            self._uses.append(mark)
+            for earlier in self._uses[:-_MOST_MARKS]:
+                if earlier.done():
+                    with contextlib.suppress(ValueError):  # Another thread was first.
+                        self._uses.remove(earlier)
+
+    def __del__(self, hold: Any = MANAGER.hold_until) -> None:
+        if self.__dict__.get("_uses"):
+            hold(self._place, self._lookups, self._uses)
 
     @property
     def num_nodes(self) -> int:
@@ -93,8 +148,8 @@ class Graph:
     def _host_arguments(self) -> dict[str, Any]:
         """Constructor arguments for an equal graph, with -1 on dropped edges."""
         state: dict[str, Any] = {"num_nodes": self.num_nodes, "num_senders": self.num_senders}
-        with self._device.active():
-            self._device.wait(self._built)
+        with self._device.active() as queue:
+            self._enter(queue)
             for name, owner, index in (("senders", RECEIVER, SENDER), ("receivers", SENDER, RECEIVER)):
                 order, rows = (self._device.to_host(self._lookups[lookup_name(owner, n)].owner) for n in (EDGE, index))
                 state[name] = np.empty_like(rows)
@@ -124,16 +179,24 @@ class Graph:
         Graph.__init__(self, **arguments, check=False)
 
 
-def sort_edges(device: Device, indices: Mapping[str, Any], counts: Mapping[str, int]) -> dict[str, View]:
+def sort_edges(device: Device, queue: Queue, indices: Mapping[str, Any], counts: Mapping[str, int]) -> dict[str, View]:
     """The edges in the order of each index, as the arrays that kernels walk."""
     edges = next(iter(indices.values())).size
     lookups = {name: device.view(device.empty((n,), np.int32)) for name, n in array_lengths(counts, edges).items()}
+    views = {name: (device.view(array), array.itemsize) for name, array in indices.items()}
+    scratch: list[View] = []
+
+    def allocate(size: int) -> View:
+        scratch.append(queue.allocate(size))
+        return scratch[-1]
+
     if edges:
-        views = {name: (device.view(array), array.itemsize) for name, array in indices.items()}
-        device.runtime.sort(views, counts, edges, lookups, device.allocate)
+        device.runtime.load_sort(queue.capturing)
+        device.runtime.sort(views, counts, edges, lookups, allocate)
     else:
         for view in lookups.values():
             view.owner.fill(0)
+    MANAGER.hold(queue, (scratch, views, lookups) if queue.capturing else scratch)
     return lookups
 
 

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 
 from ._coefficients import coefficients
 from ._instructions import Instruction
 from ._irreps import Irreps
+from .kernels.cache import Problem
 from .kernels.form import EDGE, RECEIVER, SENDER, Form, Operand, Path, Segment, Slot, partials, vjp
 
 GRAPH_INDICES = (SENDER, EDGE, EDGE, RECEIVER)
+OWNERS = (RECEIVER, SENDER)
 
 
 @dataclass(frozen=True)
@@ -25,11 +27,12 @@ class Product:
     interleaved: bool
 
     @cached_property
-    def _hash(self) -> int:
-        return hash((self.in1, self.in2, self.out, self.instructions, self.scales, self.interleaved))
+    def text(self) -> str:
+        """Determines the product, in every process."""
+        return repr((self.in1, self.in2, self.out, list(map(tuple, self.instructions)), self.scales, self.interleaved))
 
     def __hash__(self) -> int:
-        return self._hash
+        return hash(self.text)
 
     @cached_property
     def weights(self) -> tuple[Segment, ...]:
@@ -75,3 +78,13 @@ def forward_form(product: Product, indices: tuple[str, ...] = GRAPH_INDICES) -> 
 def backward_form(product: Product, wrt: tuple[str, ...]) -> Form:
     """The gradients by `wrt` of the convolution, given the cotangent dz."""
     return vjp(forward_form(product), {"z": "dz"}, wrt)
+
+
+def convolution(product: Product, wrt: tuple[str, ...], itemsize: int) -> Problem:
+    """The gradients by `wrt`, or the forward pass if there are none."""
+    form = partial(backward_form, product, wrt) if wrt else partial(forward_form, product)
+    return Problem(f"conv {wrt} {product.text}", OWNERS, itemsize, form)
+
+
+def with_no_graph(product: Product, indices: tuple[str, ...], itemsize: int) -> Problem:
+    return Problem(f"rows {indices} {product.text}", (), itemsize, partial(forward_form, product, indices))

@@ -13,15 +13,23 @@ class Options:
     """How a call runs.
 
     Args:
+        workspace_limit: the most bytes of scratch that a call uses; None for no limit. Work is
+            tiled to stay under it, which changes rounding only.
         threads: the most CPU threads that a call uses; None for every core that the process may
             run on. It never changes a bit of the result, and CUDA ignores it.
     """
 
+    workspace_limit: int | None = 256 << 20
     threads: int | None = None
 
     def __post_init__(self) -> None:
-        if self.threads is not None:
-            object.__setattr__(self, "threads", integer("threads", self.threads, 1, MAX_THREADS))
+        for name, least, most in (("workspace_limit", 0, 1 << 62), ("threads", 1, MAX_THREADS)):
+            if getattr(self, name) is not None:
+                object.__setattr__(self, name, integer(name, getattr(self, name), least, most))
+
+    @property
+    def _key(self) -> tuple[int | None, ...]:
+        return self.workspace_limit, self.threads
 
 
 _DEFAULT = Options()

@@ -8,11 +8,14 @@ from typing import Any
 import numpy as np
 
 from ._arguments import common_dtype
-from ._lowering import Product, forward_form
+from ._lowering import Product, with_no_graph
+from ._options import Options
 from .interop import common_device
+from .kernels.call import Call
 from .kernels.form import EDGE
-from .kernels.runtime import execute
+from .kernels.storage import partial_name
 from .kernels.walk import MAX_COUNT, lookup_name
+from .kernels.workspace import MANAGER
 
 
 def row_by_row(product: Product, x: Any, y: Any, w: Any) -> Any:
@@ -32,7 +35,7 @@ def row_by_row(product: Product, x: Any, y: Any, w: Any) -> Any:
     if rows > MAX_COUNT:
         raise ValueError(f"{shapes}, which give {rows} rows; expected at most {MAX_COUNT}")
 
-    with device.active():
+    with device.active() as queue:
         z = device.empty((rows, width), dtype)
         if rows:
             # An operand that repeats is read through a table of row numbers, or at stride 0, and never expanded.
@@ -48,15 +51,13 @@ def row_by_row(product: Product, x: Any, y: Any, w: Any) -> Any:
                         device.namespace.broadcast_to(numbers, leading).ravel()
                     )
                     counts[indices[-1]] = count
-            execute(
-                device.runtime,
-                forward_form(product, (*indices, EDGE)),
-                dtype.itemsize,
-                inputs=views,
-                outputs={"z": device.view(z)},
-                owners=(),
-                lookups=lookups,
-                counts=counts,
-                allocate=device.allocate,
-            )
+            views[partial_name("z")] = device.view(z)
+            problem = with_no_graph(product, (*indices, EDGE), dtype.itemsize)
+            strides = {name: view.stride for name, view in views.items()}
+            limit = Options().workspace_limit
+            call = Call(device.runtime, problem, counts, strides, limit=limit, threads=None, capturing=queue.capturing)
+            views |= lookups
+            call(queue, [views[name].address for name in (*call.plan.inputs, *call.plan.outputs, *call.plan.lookups)])
+            if queue.capturing:
+                MANAGER.hold(queue, views)
         return z.reshape(*leading, width)

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import importlib
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from functools import cache
+from operator import attrgetter
 from typing import Any
 
 from numpy.typing import DTypeLike, NDArray
@@ -15,6 +15,7 @@ from numpy.typing import DTypeLike, NDArray
 from ..kernels import tuning
 from ..kernels.cuda.driver import Driver
 from ..kernels.cuda.runtime import CudaRuntime
+from ..kernels.runtime import Queue
 from .device import Device
 
 
@@ -22,6 +23,7 @@ from .device import Device
 class CupyDevice(Device):
     driver: Driver
     runtime: CudaRuntime = field(compare=False)
+    signature = attrgetter("__class__", "dtype", "shape", "strides", "device.id")
 
     def __str__(self) -> str:
         return f"a CuPy array on device {self.driver.index}"
@@ -34,16 +36,14 @@ class CupyDevice(Device):
     def name(self) -> str:
         return self.driver.name()
 
-    @contextmanager
-    def active(self, stream: Any = None) -> Iterator[None]:
+    def active(self, stream: Any = None) -> AbstractContextManager[Queue]:
         if stream is not None and not isinstance(
             stream, (self.namespace.cuda.Stream, self.namespace.cuda.ExternalStream)
         ):
             raise TypeError(f"stream is {stream!r}; expected a cupy.cuda.Stream or None")
         if stream is not None and stream.device_id not in (-1, self.driver.index):
             raise ValueError(f"stream is on device {stream.device_id}; expected the arrays' device {self.driver.index}")
-        with self.driver.current(), nullcontext() if stream is None else stream:
-            yield
+        return self.driver.active(stream)
 
     def empty(self, shape: tuple[int, ...], dtype: DTypeLike) -> Any:
         return self.driver.empty(shape, dtype)
@@ -59,13 +59,6 @@ class CupyDevice(Device):
 
     def from_host(self, array: NDArray[Any]) -> Any:
         return self.namespace.asarray(array)
-
-    def record(self) -> Any:
-        return self.driver.record()
-
-    def wait(self, mark: Any) -> None:
-        if mark is not None:
-            self.driver.wait(mark)
 
     def synchronize(self) -> None:
         self.driver.synchronize()

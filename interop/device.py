@@ -3,19 +3,27 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Hashable
 from contextlib import AbstractContextManager
-from typing import Any
+from functools import cached_property
+from itertools import count
+from operator import attrgetter
+from typing import Any, ClassVar
 
-import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from ..kernels.runtime import Runtime, View
+from ..kernels.runtime import Queue, Runtime, View
+
+_NUMBERS: dict[Hashable, int] = {}
+_COUNTER = count()
 
 
 class Device(ABC):
     """Equal to another if arrays of the two may meet in a call. Prints as a description of such an array."""
 
     runtime: Runtime
+    signature: ClassVar[attrgetter[Any]]
+    """Is equal for two arrays only if they differ in nothing but their address and values."""
 
     @property
     @abstractmethod
@@ -28,7 +36,7 @@ class Device(ABC):
         """The make of the hardware."""
 
     @abstractmethod
-    def active(self, stream: Any = None) -> AbstractContextManager[Any]:
+    def active(self, stream: Any = None) -> AbstractContextManager[Queue]:
         """Send work to this device, and to `stream` if one is given."""
 
     @abstractmethod
@@ -47,20 +55,13 @@ class Device(ABC):
     def from_host(self, array: NDArray[Any]) -> Any: ...
 
     @abstractmethod
-    def record(self) -> Any:
-        """A mark after the work sent so far, for `wait`."""
-
-    @abstractmethod
-    def wait(self, mark: Any) -> None:
-        """Order later work after a mark, if it is not None, without blocking the host."""
-
-    @abstractmethod
     def synchronize(self) -> None:
         """Block until the work sent so far is done."""
 
-    def allocate(self, size: int) -> View:
-        array = self.empty((size,), np.uint8)
-        return View(self.address(array), 0, array)
+    @cached_property
+    def number(self) -> int:
+        """Stands for the device's type, index and tuning in a key, and is quick to hash."""
+        return _NUMBERS.setdefault((type(self), self.runtime), next(_COUNTER))
 
     def viewable(self, array: Any) -> bool:
         """Whether kernels can use a vector or matrix where it is: aligned, with contiguous rows."""

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import math
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from functools import cache
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -13,13 +14,19 @@ from numpy.typing import DTypeLike, NDArray
 
 from ..kernels.cpu import memory
 from ..kernels.cpu.jit import host
+from ..kernels.cpu.queue import CURRENT
 from ..kernels.cpu.runtime import CpuRuntime
+from ..kernels.runtime import Queue
 from .device import Device
+
+# Aligning an array takes longer than writing this many elements across cache lines.
+_ALIGNED_PAST = 1 << 14
 
 
 @dataclass(frozen=True)
 class NumpyDevice(Device):
     runtime: CpuRuntime = field(compare=False)
+    signature = attrgetter("__class__", "dtype", "shape", "strides")
 
     def __str__(self) -> str:
         return "a NumPy array"
@@ -32,16 +39,18 @@ class NumpyDevice(Device):
     def name(self) -> str:
         return self.runtime.processor.name
 
-    def active(self, stream: Any = None) -> AbstractContextManager[Any]:
+    def active(self, stream: Any = None) -> AbstractContextManager[Queue]:
         if stream is not None:
             raise TypeError(f"stream is {stream!r}; expected None, as the arrays are NumPy's")
-        return nullcontext()
+        return CURRENT.queue
 
     def empty(self, shape: tuple[int, ...], dtype: DTypeLike) -> Any:
-        return np.ndarray(shape, dtype, memory.allocate(math.prod(shape) * np.dtype(dtype).itemsize))
+        size = math.prod(shape)
+        if size <= _ALIGNED_PAST:
+            return np.empty(shape, dtype)
+        return np.ndarray(shape, dtype, memory.allocate(size * np.dtype(dtype).itemsize))
 
-    def address(self, array: Any) -> int:
-        return memory.address(array)
+    address = staticmethod(memory.address)
 
     def writable(self, array: Any) -> bool:
         return bool(array.flags.writeable)
@@ -52,14 +61,8 @@ class NumpyDevice(Device):
     def from_host(self, array: NDArray[Any]) -> Any:
         return array
 
-    def record(self) -> None:
-        """Calls on the CPU are done when they return, so there is nothing to order."""
-
-    def wait(self, mark: Any) -> None:
-        pass
-
     def synchronize(self) -> None:
-        pass
+        """Calls on the CPU are done when they return."""
 
 
 @cache

@@ -7,9 +7,9 @@ from collections.abc import Mapping
 
 from .arithmetic import Block, Sums
 from .form import Slot
-from .ir import ROW, Expr, Load, Name, Pointer, Store, StoreSums, op
+from .ir import INTERLEAVED_AT_ONCE, ROW, Expr, Load, Name, Pointer, Store, StoreSums, op
 from .moves import STEP
-from .placement import Placement
+from .placement import Placed, Placement
 from .schedule import Group, Schedule
 from .storage import Storage
 
@@ -47,8 +47,12 @@ class GroupMemory:
             else:
                 place = placed.direct.places[slot.segment][0]
                 step, lane, offset = place.step, place.lane, place.at(component)
-            name = block.values[slot, component] = Name(f"{slot.operand}{slot.segment}_{component}", real=True)
-            block.statements.append(Load(self.pointer(block, placed.direct, step), lane, ((offset, name),)))
+            # Interleaved components are loaded together where that takes fewer shuffles than gathering one.
+            together = range(lane) if 1 < lane <= INTERLEAVED_AT_ONCE and not self._plan.tuning.warps else [component]
+            for at in together:
+                block.values[slot, at] = Name(f"{slot.operand}{slot.segment}_{at}", real=True)
+            values = tuple((offset + at - component, block.values[slot, at]) for at in together)
+            block.statements.append(Load(self.pointer(block, placed.direct, step), lane, values))
         return block.values[slot, component]
 
     def store(self, block: Block, slot: Slot, sums: Sums) -> None:
@@ -58,14 +62,14 @@ class GroupMemory:
         self._written.add(slot)
         components = sorted(sums) if add else range(self._plan.form.segment(slot).components)
         values = tuple((place.at(component), sums.get(component, 0.0)) for component in components)
-        block.statements.append(Store(self.pointer(block, placed.direct, place.step), place.lane, values, add))
+        block.statements.append(Store(self.pointer(block, _written(placed), place.step), place.lane, values, add))
 
     def store_broadcast(self, block: Block, operand: str, sums: Sums) -> None:
         placed = self._placement.partials[operand]
         width = placed.operand.width
         start = placed.direct.places[0][self._copies[operand]].offset
         steps_share_a_copy = self._plan.columns(self._group) < self._group.steps
-        pointer = self.pointer(block, placed.direct, 0 if steps_share_a_copy else width)
+        pointer = self.pointer(block, _written(placed), 0 if steps_share_a_copy else width)
         first = not placed.zeroed and operand not in self._written
         self._written.add(operand)
         add = op("lt", 0, STEP) if first and steps_share_a_copy else int(not first)
@@ -75,6 +79,10 @@ class GroupMemory:
             if first or any(column in sums for column in columns):
                 values = tuple(sums.get(column, 0.0) for column in columns)
                 block.statements.append(StoreSums(pointer, start + offset, values, add))
+
+
+def _written(placed: Placed) -> Storage:
+    return placed.direct if placed.staged else placed.target
 
 
 def memories(plan: Schedule, placement: Placement) -> list[GroupMemory]:

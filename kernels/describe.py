@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import importlib.util
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field, replace
+from functools import partial
 
-from . import tuning
+from . import cache, tuning
+from .arena import Arena, fit
 from .cpu import emit as cpu_emit
 from .cpu.jit import host
 from .cpu.pool import available_cores
-from .cuda import driver
 from .cuda import emit as cuda_emit
-from .form import EDGE, Form
-from .plan import Workspace, make_plan
+from .cuda import nvrtc
+from .ir import count_of
 
 
 @dataclass(frozen=True)
@@ -28,25 +29,27 @@ class KernelReport:
 
 
 def describe(
-    form: Form, owners: Sequence[str], itemsize: int, counts: Mapping[str, int], target: str, threads: int | None
-) -> tuple[tuple[KernelReport, ...], Workspace]:
-    """`target` is "cpu" or a CUDA architecture."""
-    if not counts[EDGE]:
-        return (), Workspace({}, 0, 1)
+    problem: cache.Problem, counts: Mapping[str, int], target: str, limit: int | None, threads: int | None
+) -> tuple[tuple[KernelReport, ...], Arena]:
+    """`target` is "cpu" or a CUDA architecture. There has to be at least one edge."""
+    constants = host().tuning if target == "cpu" else tuning.CUDA
+    workers = (threads or available_cores()) if target == "cpu" else 1
+    arena = fit(partial(cache.plan, problem, constants), counts, limit, workers)
+    plan, kernels = cache.generate(problem, replace(constants, lean=arena.lean))
     if target == "cpu":
-        plan = make_plan(form, owners, host().tuning, itemsize)
-        reports = tuple(KernelReport(kernel.name, cpu_emit.emit([kernel], itemsize)) for kernel in plan.kernels)
-        return reports, plan.workspace(counts, threads or available_cores())
-    plan = make_plan(form, owners, tuning.CUDA, itemsize)
-    source = cuda_emit.emit(plan.kernels, itemsize, plan.tuning)
-    used = driver.resources(source, target) if importlib.util.find_spec("cupy") else {}
+        return tuple(KernelReport(k.name, cpu_emit.emit(plan, [k], problem.itemsize)) for k in kernels), arena
+    used = {}
+    if importlib.util.find_spec("cupy"):
+        source = cuda_emit.emit(kernels, problem.itemsize, constants)
+        used = nvrtc.build(importlib.import_module("cupy"), source, target)[1]
+    _, arguments = next(arena.rounds())
     reports = tuple(
         KernelReport(
             kernel.name,
-            cuda_emit.emit([kernel], itemsize, plan.tuning),
-            counts[kernel.index] * kernel.columns,
+            cuda_emit.emit([kernel], problem.itemsize, constants),
+            arguments[count_of(kernel.index).text] * kernel.columns,
             **(asdict(used[kernel.name]) if used else {}),
         )
-        for kernel in plan.kernels
+        for kernel in kernels
     )
-    return reports, plan.workspace(counts, 1)
+    return reports, arena

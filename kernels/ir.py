@@ -27,11 +27,16 @@ class _Operators:
 class Name(_Operators):
     text: str
     real: bool = False
+    wide: bool = False
+    """A real that is float64 whatever the arrays are."""
 
 
 @dataclass(frozen=True, slots=True)
 class Op(_Operators):
-    """Reals: add, mul, fma, neg. Integers: add, sub, mul, div, min, max, select, and the tests lt, le, and."""
+    """Reals: add, mul, fma, neg, widen, narrow.
+
+    Integers: add, sub, mul, div, min, max, select, and the tests lt, le, and.
+    """
 
     kind: str
     args: tuple[Expr, ...]
@@ -62,6 +67,12 @@ def is_real(expr: Expr) -> bool:
     return expr.real if isinstance(expr, Name) else isinstance(expr, float)
 
 
+def is_wide(expr: Expr) -> bool:
+    if isinstance(expr, Op):
+        return expr.kind == "widen" or (expr.kind != "narrow" and is_wide(expr.args[-1]))
+    return isinstance(expr, Name) and expr.wide
+
+
 @dataclass(frozen=True, slots=True)
 class Let:
     name: Name
@@ -82,6 +93,16 @@ class Pointer:
     name: str
     buffer: str
     at: Expr
+
+
+@dataclass(frozen=True, slots=True)
+class Branch:
+    """Names a writable buffer that starts at one of two (buffer, element) pairs: the first if `test` holds."""
+
+    name: str
+    test: Expr
+    first: tuple[str, Expr]
+    second: tuple[str, Expr]
 
 
 @dataclass(frozen=True, slots=True)
@@ -157,16 +178,25 @@ class Lanes:
     body: Sequence[Statement]
 
 
-Statement = Let | Set | Pointer | Load | Store | StoreSums | Prefetch | Comment | For | If | Lanes
+Statement = Let | Set | Pointer | Branch | Load | Store | StoreSums | Prefetch | Comment | For | If | Lanes
 
-# What a runtime tells a body: its row, its columns, its private copy of scattered outputs, its thread.
-ROW = Name("row")
+INTERLEAVED_AT_ONCE = 16
+"""Up to this stride, a Load or Store of all offsets within the stride is cheaper than one of each."""
+
+# What a runtime tells a body: its task, its columns, its private copy of scattered outputs, its thread.
+TASK = Name("task")
 COLUMN = Name("column")
 COLUMN_END = Name("column_end")
 PART = Name("part")
 WORKER = Name("worker")
 # How many private copies there are.
 PARTS = Name("parts")
+# The row that a task works on.
+ROW = Name("row")
+
+
+CUTS = "cuts"
+"""Stands for an index where tasks are the places at which long rows may be cut."""
 
 
 def count_of(index: str) -> Name:
@@ -190,7 +220,7 @@ class Parameters:
 
 @dataclass(frozen=True)
 class Kernel:
-    """A body that runs once for every row of `index` and every one of `columns`."""
+    """A body that runs once for every task and column. Tasks are the rows of `index`, then cuts if it `walks`."""
 
     name: str
     index: str
@@ -209,13 +239,16 @@ class Kernel:
         """Everything that the body uses and does not define."""
         buffers: set[str] = set()
         lookups: set[str] = set()
-        used = {count_of(self.index).text}
-        defined = {name.text for name in (ROW, COLUMN, COLUMN_END, PART, WORKER)}
+        used = {count_of(index).text for index in (self.index, *[CUTS] * self.walks)}
+        defined = {name.text for name in (TASK, COLUMN, COLUMN_END, PART, WORKER)}
         for statement in flatten(self.body):
             if isinstance(statement, Let | For):
                 defined.add(statement.name.text)
             elif isinstance(statement, Pointer):
                 buffers.add(statement.buffer)
+            elif isinstance(statement, Branch):
+                buffers |= {statement.first[0], statement.second[0]}
+                defined.add(statement.name)
             pending = list(_integers(statement))
             while pending:
                 match pending.pop():
@@ -226,6 +259,7 @@ class Kernel:
                     case Lookup(buffer, at):
                         lookups.add(buffer)
                         pending.append(at)
+        buffers -= defined
         kinds = (buffers - self.writes, buffers & self.writes, lookups, used - defined)
         return Parameters(*(tuple(sorted(kind)) for kind in kinds))
 
@@ -243,6 +277,8 @@ def _integers(statement: Statement) -> tuple[Expr | None, ...]:
             return (value,)
         case Pointer(at=value) | If(test=value) | StoreSums(add=value):
             return (value,)
+        case Branch(_, test, (_, first), (_, second)):
+            return (test, first, second)
         case Lanes(active=active):
             return (active,)
         case For(start=start, stop=stop, step=step):

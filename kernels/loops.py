@@ -7,33 +7,33 @@ from collections.abc import Sequence
 from . import prefetch
 from .access import GroupMemory, memories
 from .arithmetic import PassBuilder
+from .cuts import choose_targets
 from .form import EDGE
-from .ir import COLUMN, COLUMN_END, ROW, Expr, For, If, Kernel, Let, Lookup, Name, Set, Statement, op
+from .ir import COLUMN, COLUMN_END, ROW, TASK, Expr, For, If, Kernel, Let, Lookup, Name, Set, Statement, op
 from .moves import STEP, in_columns, move, move_in, move_out, on_lanes
 from .placement import Placement
 from .schedule import Group, Pass, Schedule, slots_of
-from .walk import lookup_name, offsets_name
+from .tiles import BEGIN, END, POSITION, TILE, TILE_BEGIN, on_piece
+from .walk import lookup_name
 
-BEGIN, END = Name("begin"), Name("end")
 FIRST, LAST = Name("first"), Name("last")
-POSITION = Name("position")
 
 
 def contraction(plan: Schedule, placement: Placement) -> Kernel:
     """The kernel that does a Schedule's arithmetic."""
     walks = plan.owner != EDGE
-    offsets = offsets_name(plan.owner)
-    body: list[Statement] = [
-        Let(BEGIN, Lookup(offsets, ROW) if walks else ROW),
-        Let(END, Lookup(offsets, ROW + 1) if walks else ROW + 1),
-    ]
-    body += _on_warps(plan, placement) if plan.tuning.warps else _on_cores(plan, placement)
-    placed = [*placement.inputs.values(), *placement.partials.values()]
+    partials = list(placement.partials.values())
+    body = _on_warps(plan, placement) if plan.tuning.warps else _on_cores(plan, placement)
+    if walks:
+        body = on_piece(plan.owner, [*choose_targets(plan, partials), *body])
+    else:
+        body = [Let(ROW, TILE_BEGIN + TASK), Let(BEGIN, ROW), Let(END, ROW + 1), *body]
+    placed = [*placement.inputs.values(), *partials]
     writes = {p.direct.name for p in placed if p.staged}
-    writes |= {storage.name for p in placement.partials.values() for storage in (p.array, p.direct)}
+    writes |= {storage.name for p in partials for storage in (p.sink, p.target, p.cuts) if storage}
     return Kernel(
         f"partials_{'_'.join(plan.form.wanted)}",
-        plan.owner,
+        plan.owner if walks else TILE,
         plan.total_columns,
         body,
         frozenset(writes),

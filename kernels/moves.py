@@ -10,6 +10,7 @@ from .ir import (
     COLUMN_END,
     PARTS,
     ROW,
+    TASK,
     Expr,
     For,
     If,
@@ -29,6 +30,7 @@ from .ir import (
 from .placement import Placed
 from .schedule import Schedule
 from .storage import Place, Storage, spans
+from .tiles import POSITION, TILE, TILE_BEGIN
 from .walk import lookup_name, offsets_name
 
 STEP = Name("step")
@@ -64,7 +66,7 @@ def move(
         return body, sums
 
     body: list[Statement] = []
-    if copies and source.private == "part":
+    if copies and source.scratch == "part":
         variables = [Name(f"total{c}", real=True) for c in range(components)]
         loads, sums = summed(Name("from_part"))
         adds = [Set(total, total + value) for total, value in zip(variables, sums, strict=True)]
@@ -83,11 +85,11 @@ def move_in(plan: Schedule, placed: Placed, number: int) -> Statement:
     return move(plan, spans(placed.operand)[number], target, placed.array, placed.array.places[number], ROW)
 
 
-def move_out(plan: Schedule, placed: Placed, number: int, row: Expr = ROW, *, zero: bool = False) -> Statement:
+def move_out(plan: Schedule, placed: Placed, number: int, *, zero: bool = False) -> Statement:
     """Bring one segment of a partial to the caller's array."""
-    target = placed.array, placed.array.places[number][0]
+    storage = placed.target if placed.staged and not zero else placed.array
     copies = () if zero else placed.direct.places[number]
-    return move(plan, spans(placed.operand)[number], target, placed.direct, copies, row)
+    return move(plan, spans(placed.operand)[number], (storage, storage.places[number][0]), placed.direct, copies, ROW)
 
 
 def clear(plan: Schedule, storage: Storage, row: Expr, part: Expr = 0) -> Statement:
@@ -100,41 +102,46 @@ def clear(plan: Schedule, storage: Storage, row: Expr, part: Expr = 0) -> Statem
 
 def prepare(plan: Schedule, index: str, inputs: Sequence[Placed], partials: Sequence[Placed]) -> Kernel | None:
     """The kernel that packs inputs and zeros sums, over the rows of `index`, before the arithmetic."""
-    packs = [p for p in inputs if p.direct.scratch and not p.staged]
+    packs = [p for p in inputs if p.copied]
     zeros = [p for p in partials if p.zeroed and not p.staged]
     columns = [move_in(plan, p, n) for p in packs for n, copies in enumerate(p.direct.places) if copies]
     for placed in zeros:
-        part = Name("to_part")
-        columns.append(For(part, 0, PARTS if placed.direct.private else 1, [clear(plan, placed.direct, ROW, part)]))
-    body = [in_columns(n, 1, [statement]) for n, statement in enumerate(columns)]
-    return _kernel(f"prepare_{index}", index, len(columns), body, [p.direct for p in packs + zeros])
+        part, parts = Name("to_part"), PARTS if placed.direct.scratch == "part" else 1
+        columns.append(For(part, 0, parts, [clear(plan, placed.direct, ROW, part)]))
+    return _over_rows(f"prepare_{index}", index, columns, [p.direct for p in packs + zeros])
 
 
 def finish(plan: Schedule, index: str, partials: Sequence[Placed]) -> Kernel | None:
     """The kernel that sums copies, and zeros all that the arithmetic left out, over the rows of `index`."""
-    row = Name(EDGE) if index == EDGE != plan.owner else ROW
+    return _over_rows(f"finish_{index}", index, _finishing(plan, partials), [placed.array for placed in partials])
+
+
+def finish_edges(plan: Schedule, partials: Sequence[Placed]) -> Kernel | None:
+    """The same over a tile's positions. It also zeros the rows of dropped edges, which come last."""
+    body = _finishing(plan, partials)
+    row: Expr = POSITION
+    if plan.owner != EDGE and partials:
+        kept = Lookup(offsets_name(plan.owner), count_of(plan.owner))
+        zeros = [clear(plan, placed.array, ROW) for placed in partials]
+        body = [If(op("lt", POSITION, kept), body), If(op("le", kept, POSITION), zeros)]
+        row = Lookup(lookup_name(plan.owner, EDGE), POSITION)
+    statements = [Let(POSITION, TILE_BEGIN + TASK), Let(ROW, row), *body]
+    work = sum(placed.direct.width for placed in partials if placed.copied)
+    writes = frozenset(placed.array.name for placed in partials)
+    return Kernel("finish_edge", TILE, 1, statements, writes, work) if body else None
+
+
+def _finishing(plan: Schedule, partials: Sequence[Placed]) -> list[Statement]:
     used = {slot for group in plan.groups for slot in group.slots}
-    columns = []
-    for placed in partials:
-        copied = placed.direct.scratch and not placed.staged
-        for number, (channels, components) in enumerate(spans(placed.operand)):
-            if channels * components and (copied or (placed.operand.name, number) not in used):
-                columns.append(move_out(plan, placed, number, row, zero=not copied))
-    arrays = [placed.array for placed in partials]
-    if row is ROW:
-        body = [in_columns(n, 1, [statement]) for n, statement in enumerate(columns)]
-        return _kernel(f"finish_{index}", index, len(columns), body, arrays)
-    # Rows are positions in the owner's order here, in which dropped edges come last.
-    kept = Lookup(offsets_name(plan.owner), count_of(plan.owner))
-    body = [
-        Let(row, Lookup(lookup_name(plan.owner, EDGE), ROW)),
-        If(op("lt", ROW, kept), columns),
-        If(op("le", kept, ROW), [clear(plan, array, row) for array in arrays]),
+    return [
+        move_out(plan, placed, number, zero=not placed.copied)
+        for placed in partials
+        for number, (channels, components) in enumerate(spans(placed.operand))
+        if channels * components and (placed.copied or (placed.operand.name, number) not in used)
     ]
-    work = sum(p.direct.width for p in partials if p.direct.scratch)
-    return Kernel(f"finish_{index}", index, 1, body, frozenset(a.name for a in arrays), work) if partials else None
 
 
-def _kernel(name: str, index: str, columns: int, body: Sequence[Statement], writes: Sequence[Storage]) -> Kernel | None:
+def _over_rows(name: str, index: str, columns: Sequence[Statement], writes: Sequence[Storage]) -> Kernel | None:
+    body = [Let(ROW, TASK), *(in_columns(n, 1, [statement]) for n, statement in enumerate(columns))]
     work = 4 * sum(storage.width for storage in writes)
-    return Kernel(name, index, columns, body, frozenset(s.name for s in writes), work) if columns else None
+    return Kernel(name, index, len(columns), body, frozenset(s.name for s in writes), work) if columns else None

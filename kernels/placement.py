@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from .form import EDGE, Operand
+from .plan import Rows
 from .schedule import Schedule
-from .storage import Private, Storage, given, packed, partial_name
+from .storage import Storage, given, packed, partial_name
 
 
 @dataclass(frozen=True)
@@ -19,11 +20,29 @@ class Placed:
     direct: Storage
     zeroed: bool = False
     """Whether `direct` starts as zeros and is only added to."""
+    scattered: bool = False
+    cuts: Storage | None = None
+    """Where the later pieces of long rows put what the first piece puts in `sink`."""
 
     @property
     def staged(self) -> bool:
         """Whether the kernel itself moves each row between `array` and `direct`."""
-        return self.direct.private == "worker"
+        return self.direct.scratch == "worker"
+
+    @property
+    def copied(self) -> bool:
+        """Whether another kernel moves all rows between them."""
+        return self.direct.scratch is not None and not self.staged
+
+    @property
+    def sink(self) -> Storage:
+        """Where the kernel leaves a partial."""
+        return self.array if self.staged else self.direct
+
+    @property
+    def target(self) -> Storage:
+        """`sink`, as one task sees it."""
+        return replace(self.sink, name=f"{self.sink.name}_row", alias=True) if self.cuts else self.sink
 
 
 @dataclass(frozen=True)
@@ -33,13 +52,14 @@ class Placement:
 
     @property
     def scatters(self) -> bool:
-        return any(placed.direct.private == "part" for placed in self.partials.values())
+        return any(placed.scattered for placed in self.partials.values())
 
 
-def place(plan: Schedule) -> Placement:
+def place(plan: Schedule, suffix: str) -> Placement:
+    """`suffix` tells the packed inputs of one Plan's Schedules apart."""
     return Placement(
-        {name: _input(plan, plan.form[name]) for name in plan.form.inputs},
-        {name: _partial(plan, plan.form[name]) for name in plan.form.wanted},
+        {name: _input(plan, plan.form[name], suffix) for name in plan.form.inputs},
+        {name: _with_cuts(plan, _partial(plan, plan.form[name])) for name in plan.form.wanted},
     )
 
 
@@ -49,16 +69,16 @@ def _users(plan: Schedule, operand: Operand) -> list[int]:
     return [users[segment] for segment in range(len(operand.segments))]
 
 
-def _input(plan: Schedule, operand: Operand) -> Placed:
+def _input(plan: Schedule, operand: Operand, suffix: str) -> Placed:
     array = given(operand.name, operand, plan.tuning, plan.itemsize)
     copies = [min(users, 1) for users in _users(plan, operand)]
     direct = array
     if operand.strided and operand.index == plan.owner:
         if not plan.tuning.warps:
             direct = packed(f"{operand.name}_stage", operand, copies, plan.tuning, plan.itemsize, "worker")
-    elif operand.strided and operand.index != EDGE:
+    elif operand.strided and operand.index != EDGE and not plan.tuning.lean:
         # Each row is read once for every edge that uses it, so it pays to rearrange it first.
-        direct = packed(f"{operand.name}_packed", operand, copies, plan.tuning, plan.itemsize)
+        direct = packed(f"{operand.name}_packed{suffix}", operand, copies, plan.tuning, plan.itemsize, "index")
     return Placed(operand, array, direct)
 
 
@@ -66,18 +86,24 @@ def _partial(plan: Schedule, operand: Operand) -> Placed:
     array = given(partial_name(operand.name), operand, plan.tuning, plan.itemsize)
     scattered = operand.index not in (EDGE, plan.owner)
     stationary = plan.stationary(operand.name)
-    private: Private = "part" if scattered else None
+    rows: Rows = "part" if scattered else "ring" if operand.index == EDGE else "index"
 
-    def through(suffix: str, copies: list[int], private: Private, zeroed: bool) -> Placed:
-        direct = packed(f"{array.name}_{suffix}", operand, copies, plan.tuning, plan.itemsize, private)
-        return Placed(operand, array, direct, zeroed)
+    def through(suffix: str, copies: list[int], rows: Rows, zeroed: bool) -> Placed:
+        direct = packed(f"{array.name}_{suffix}", operand, copies, plan.tuning, plan.itemsize, rows)
+        return Placed(operand, array, direct, zeroed, scattered)
 
     if operand.broadcast:
         writers = (group for group in plan.groups if any(slot.operand == operand.name for slot in group.slots))
-        return through("copies", [sum(map(plan.columns, writers))], private, operand.index != EDGE)
+        return through("copies", [sum(map(plan.columns, writers))], rows, operand.index != EDGE)
     users = _users(plan, operand)
-    if scattered or max(users, default=0) > 1:
-        return through("copies", users, private, scattered)
+    if (scattered and not plan.tuning.lean) or max(users, default=0) > 1:
+        return through("copies", users, rows, scattered)
     if not plan.tuning.warps and (stationary or (operand.strided and operand.index == plan.owner)):
         return through("stage", users, "worker", stationary)
-    return Placed(operand, array, array)
+    return Placed(operand, array, array, scattered, scattered)
+
+
+def _with_cuts(plan: Schedule, placed: Placed) -> Placed:
+    if not plan.stationary(placed.operand.name):
+        return placed
+    return replace(placed, cuts=replace(placed.sink, name=f"{placed.array.name}_cuts", scratch="cut"))

@@ -1,112 +1,110 @@
-"""The Plan: the kernels that compute a Form, in order, and the scratch that they need.
+"""The Plan: a flat list of launches, among which allocations and frees are symbolic steps.
 
-A Plan holds no sizes. `Plan.workspace` assigns offsets once a call has supplied them.
+It holds no sizes and no code. `arena` turns it into offsets once a call has supplied the sizes.
 """
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal
 
-from .form import EDGE, Form, partials
-from .ir import Kernel
-from .loops import contraction
-from .moves import finish, prepare
-from .placement import place
-from .schedule import Schedule, schedule
-from .storage import Storage
-from .tuning import Tuning
+from .ir import Parameters
 
-ALIGNMENT = 256
+Rows = Literal["index", "part", "worker", "ring", "cut"]
+"""A row for each row of an index; that for each private copy; or one for each thread, position or cut."""
 
-# Private copies of scattered outputs may take this share of the per-edge operands' memory,
-_PARTS_SHARE = 1 / 8
-# and each copy has to serve this many edges to be worth zeroing and summing.
-_EDGES_PER_PART = 256
+WORKSPACE = "workspace"
+"""The one pointer to a call's scratch. Each buffer's argument is its offset from there."""
 
 
 @dataclass(frozen=True)
-class Workspace:
-    """One call's scratch: each buffer's offset and size within `size` bytes."""
+class Allocate:
+    name: str
+    rows: Rows
+    index: str
+    row_bytes: int
 
-    buffers: dict[str, tuple[int, int]]
-    size: int
-    parts: int
+
+@dataclass(frozen=True)
+class Free:
+    name: str
+
+
+@dataclass(frozen=True)
+class Launch:
+    """A Kernel, less its body."""
+
+    name: str
+    index: str
+    columns: int
+    parameters: Parameters
+    work: int
+    walks: bool
+    scatters: bool
+
+
+@dataclass(frozen=True)
+class EachTile:
+    """Launches that are repeated for each tile of edges."""
+
+    launches: tuple[Launch, ...]
+
+
+Step = Allocate | Free | Launch | EachTile
 
 
 @dataclass(frozen=True)
 class Plan:
-    form: Form
-    kernels: tuple[Kernel, ...]
-    scratch: tuple[Storage, ...]
-    schedules: tuple[Schedule, ...]
-    tuning: Tuning
-    itemsize: int
+    steps: tuple[Step, ...]
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    """The caller's arrays, by their names in the kernels."""
+    most_parts: int
+    edge_bytes: int
+    """The widest per-edge row, which private copies are weighed against."""
 
-    def parts(self, counts: Mapping[str, int]) -> int:
-        """How many private copies scattered outputs get. It decides the bits, so it depends on sizes alone."""
-        copy = sum(s.width * counts[s.index] for s in self.scratch if s.private == "part")
-        if not copy:
-            return 1
-        per_edge = max((o.width for o in self.form.operands if o.index == EDGE), default=0)
-        affordable = int(_PARTS_SHARE * per_edge * counts[EDGE]) // copy
-        parts = max(1, min(self.tuning.parts, affordable, counts[EDGE] // _EDGES_PER_PART))
-        return 1 << (parts.bit_length() - 1)
+    @cached_property
+    def launches(self) -> tuple[Launch, ...]:
+        return tuple(launch for step in self.steps for launch in launches_of(step))
 
-    def workspace(self, counts: Mapping[str, int], workers: int) -> Workspace:
-        parts = self.parts(counts)
-        buffers = {}
-        end = 0
-        for storage in self.scratch:
-            rows = {None: counts[storage.index], "part": counts[storage.index] * parts, "worker": workers}
-            size = rows[storage.private] * storage.width * self.itemsize
-            buffers[storage.name] = (end, size)
-            end += size + -size % ALIGNMENT
-        return Workspace(buffers, end, parts)
+    @cached_property
+    def buffers(self) -> tuple[Allocate, ...]:
+        return tuple(step for step in self.steps if isinstance(step, Allocate))
+
+    @cached_property
+    def lookups(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(name for launch in self.launches for name in launch.parameters.lookups))
+
+    @cached_property
+    def addresses(self) -> tuple[str, ...]:
+        """The arguments that change from call to call, in the order in which a call supplies them."""
+        return (*self.inputs, *self.outputs, *self.lookups, WORKSPACE)
 
     def __str__(self) -> str:
-        lines = [f"scratch {s.name}[{s.private or s.index}], {s.width} wide" for s in self.scratch]
-        lines += [f"launch {k.name} over {k.index} rows x {k.columns} columns" for k in self.kernels]
-        return "\n".join(lines)
+        def text(step: Step) -> str:
+            match step:
+                case Allocate(name, rows, index, row_bytes):
+                    return f"allocate {name}: {row_bytes} bytes for each {index if rows == 'index' else rows}"
+                case Free(name):
+                    return f"free {name}"
+                case EachTile(launches):
+                    return "\n  ".join(["for each tile:", *map(text, launches)])
+            return f"launch {step.name}: {step.columns} columns for each {step.index}"
+
+        return "\n".join(map(text, self.steps))
 
 
-def make_plan(form: Form, owners: Sequence[str], tuning: Tuning, itemsize: int) -> Plan:
-    """`owners` are the indices by which the edges have been sorted; with none, each edge stands alone."""
-    kernels: list[Kernel | None] = []
-    scratch: list[Storage] = []
-    schedules = []
-    for owner, wanted in _ownership(form, owners, tuning).items():
-        plan = schedule(partials(form, wanted), owner, tuning, itemsize)
-        placement = place(plan)
-        by_index = {
-            index: [
-                [p for p in side.values() if p.operand.index == index]
-                for side in (placement.inputs, placement.partials)
-            ]
-            for index in dict.fromkeys(operand.index for operand in form.operands)
-        }
-        kernels += [prepare(plan, index, *sides) for index, sides in by_index.items()]
-        kernels += [contraction(plan, placement)] if plan.groups else []
-        kernels += [finish(plan, index, sides[1]) for index, sides in by_index.items()]
-        scratch += [p.direct for sides in by_index.values() for side in sides for p in side if p.direct.scratch]
-        schedules.append(plan)
-    # Launches run one after another, so buffers of one name can share the widest one's room.
-    widest = {storage.name: storage for storage in sorted(scratch, key=lambda storage: storage.width)}
-    named = tuple(replace(k, name=f"{k.name}_{n}") for n, k in enumerate(filter(None, kernels)))
-    return Plan(form, named, tuple(widest.values()), tuple(schedules), tuning, itemsize)
+def launches_of(step: Step) -> tuple[Launch, ...]:
+    return step.launches if isinstance(step, EachTile) else (step,) if isinstance(step, Launch) else ()
 
 
-def _ownership(form: Form, owners: Sequence[str], tuning: Tuning) -> dict[str, list[str]]:
-    """Which index owns the kernel that computes each partial."""
-    written = list(dict.fromkeys(form[name].index for name in form.wanted if form[name].index != EDGE))
-    if unsorted := [index for index in written if index not in owners]:
-        raise ValueError(f"partials are summed by {unsorted}; expected the edges to be sorted by those, not {owners}")
-    if tuning.parts or not written:
-        # The owner's rows are moved once, and the others once for each edge: a partial both ways.
-        def saved(index: str) -> int:
-            return sum(form[name].width for name in form.inputs + 2 * form.wanted if form[name].index == index)
-
-        return {max(owners, key=saved, default=EDGE): list(form.wanted)}
-    shares = {index: [name for name in form.wanted if form[name].index == index] for index in written}
-    shares[written[0]] += [name for name in form.wanted if form[name].index == EDGE]
-    return shares
+def with_lifetimes(work: Sequence[Launch | EachTile], buffers: Sequence[Allocate]) -> Iterator[Step]:
+    """Allocate each buffer just before its first use, and free it just after its last."""
+    used = [{name for launch in launches_of(step) for name in launch.parameters.names} for step in work]
+    uses = {buffer: [at for at, names in enumerate(used) if buffer.name in names] for buffer in buffers}
+    for at, step in enumerate(work):
+        yield from (buffer for buffer, steps in uses.items() if steps[:1] == [at])
+        yield step
+        yield from (Free(buffer.name) for buffer, steps in uses.items() if steps[-1:] == [at])

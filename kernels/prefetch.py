@@ -52,8 +52,12 @@ def next_step(plan: Schedule, placement: Placement, memory: GroupMemory, pieces:
         if placed.operand.index not in (EDGE, plan.owner):
             place = placed.direct.places[segment][0]
             pointer = memory.pointer(block, placed.direct, place.step)
-            components = range(placed.operand.segments[segment].components)
-            block.statements += [Prefetch(pointer, place.at(c) + place.step, 0, near=True) for c in components]
+            channels, count = placed.operand.segments[segment]
+            components = range(count)
+            lanes = place.component if place.lane == 1 else plan.tuning.lanes(channels, plan.itemsize)
+            block.statements += [
+                Prefetch(pointer, place.offset + place.step + c * lanes, 0, near=True) for c in components
+            ]
     return block
 
 

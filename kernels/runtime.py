@@ -1,15 +1,12 @@
-"""What a device has to offer, and the way of a Form through it."""
+"""What a device has to offer."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
-from functools import lru_cache
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
-from .form import EDGE, Form
-from .ir import PARTS, count_of
-from .plan import Plan, make_plan
-from .storage import partial_name
+from .ir import Kernel
+from .plan import Plan
 from .tuning import Tuning
 
 
@@ -21,24 +18,72 @@ class View(NamedTuple):
     owner: Any
 
 
-Allocate = Callable[[int], View]
+Allocator = Callable[[int], View]
 """Returns that many bytes of aligned device memory."""
 
-Launch = Callable[[Mapping[str, int], int], None]
-"""Runs a Plan's kernels, given their arguments by name and a number of workers."""
+Launcher = Callable[[Sequence[int]], None]
+"""Runs a Plan, given the values of its `addresses`."""
+
+Rounds = Iterable[tuple[range, Mapping[str, int]]]
+
+
+class Mark(Protocol):
+    """A point in a queue's work."""
+
+    def done(self) -> bool: ...
+
+    def synchronize(self) -> None: ...
+
+
+class Queue(Protocol):
+    """Work that runs in order: a CUDA stream, or a thread on the CPU."""
+
+    @property
+    def key(self) -> tuple[Hashable, ...]:
+        """The device, then whatever tells its queues apart. A new queue may get the key of a dead one."""
+
+    @property
+    def owner(self) -> object:
+        """An object that lives as long as the queue does."""
+
+    @property
+    def capturing(self) -> bool: ...
+
+    def allocate(self, size: int) -> View: ...
+
+    def record(self) -> Mark | None:
+        """A mark after the work sent so far, or None if that is sure to be done."""
+
+    def wait(self, mark: Mark) -> None:
+        """Order later work after a mark."""
+
+
+class Program(Protocol):
+    """A Plan's code, loaded on one device."""
+
+    def bind(self, rounds: Rounds, workers: int) -> Launcher:
+        """Fix every argument but the addresses."""
 
 
 class Runtime(Protocol):
-    """One device. Hashable, and equal to another only if their compiled code is the same."""
+    """One device. Equal to another only if their loaded code is the same."""
 
     def __hash__(self) -> int: ...
 
     @property
     def tuning(self) -> Tuning: ...
 
-    def compile(self, plan: Plan) -> Launch: ...
+    def compiler(self) -> str:
+        """The architecture and compiler: all that compiled code depends on, beside its source."""
+
+    def compile(self, plan: Plan, kernels: Sequence[Kernel], itemsize: int) -> bytes: ...
+
+    def load(self, plan: Plan, code: bytes) -> Program: ...
 
     def workers(self, threads: int | None) -> int: ...
+
+    def load_sort(self, capturing: bool = False) -> object:
+        """Make `sort` ready to run."""
 
     def sort(
         self,
@@ -46,41 +91,6 @@ class Runtime(Protocol):
         counts: Mapping[str, int],
         edges: int,
         results: Mapping[str, View],
-        allocate: Allocate,
+        allocate: Allocator,
     ) -> None:
         """Fill the arrays of `walk.array_lengths` from contiguous indices, each given with its item size."""
-
-
-@lru_cache(maxsize=256)
-def _compiled(runtime: Runtime, form: Form, owners: tuple[str, ...], itemsize: int) -> tuple[Plan, Launch]:
-    plan = make_plan(form, owners, runtime.tuning, itemsize)
-    return plan, runtime.compile(plan)
-
-
-def execute(
-    runtime: Runtime,
-    form: Form,
-    itemsize: int,
-    *,
-    inputs: Mapping[str, View],
-    outputs: Mapping[str, View],
-    owners: tuple[str, ...],
-    lookups: Mapping[str, View],
-    counts: Mapping[str, int],
-    allocate: Allocate,
-    threads: int | None = None,
-) -> None:
-    """Write every wanted partial into `outputs`. There has to be at least one edge."""
-    assert counts[EDGE] > 0
-    plan, launch = _compiled(runtime, form, owners, itemsize)
-    workers = runtime.workers(threads)
-    workspace = plan.workspace(counts, workers)
-    scratch = allocate(workspace.size)
-    arguments = {name: scratch.address + offset for name, (offset, _) in workspace.buffers.items()}
-    arguments[PARTS.text] = workspace.parts
-    for index, count in counts.items():
-        arguments[count_of(index).text] = count
-    for name, view in (*inputs.items(), *lookups.items(), *((partial_name(n), v) for n, v in outputs.items())):
-        arguments[name] = view.address
-        arguments[f"{name}_stride"] = view.stride
-    launch(arguments, workers)

@@ -87,9 +87,12 @@ def schedule(form: Form, owner: str, tuning: Tuning, itemsize: int) -> Schedule:
     def channelled(path: Path) -> list[Slot]:
         return [slot for slot in path.slots if not form[slot.operand].broadcast]
 
-    def edge_outputs(pieces: Pass) -> list[Slot]:
+    def exclusive(pieces: Pass) -> list[Slot]:
+        """The outputs that get no partial copies: a copy of a node's is cheap, and one of an edge's is not."""
         slots = (slot for piece in pieces for slot in channelled(piece.path))
-        return [slot for slot in slots if slot.operand in form.wanted and form[slot.operand].index == EDGE]
+        return [
+            slot for slot in slots if slot.operand in form.wanted and (tuning.lean or form[slot.operand].index == EDGE)
+        ]
 
     families = []
     for paths in _connected(form.paths, channelled):
@@ -100,15 +103,14 @@ def schedule(form: Form, owner: str, tuning: Tuning, itemsize: int) -> Schedule:
     def grouped(pieces: Sequence[Piece], most: int) -> list[Group]:
         channels = form.channels(pieces[0].path)
         passes = _pack(empty, pieces, most)
-        # A partial copy of a node's output is cheap and one of an edge's is not.
-        owned = _connected(passes, edge_outputs) if tuning.warps else [passes]
+        owned = _connected(passes, exclusive) if tuning.warps else [passes]
         return [Group(channels, tuning.lanes(channels, itemsize), tuple(members)) for members in owned]
 
     groups = [grouped(pieces, len(pieces)) for pieces in families]
     while True:
         result = replace(empty, groups=tuple(group for family in groups for group in family))
         longest = [max(len(pieces) for group in family for pieces in group.passes) for family in groups]
-        if owner == EDGE or result.total_columns >= tuning.min_columns or max(longest, default=1) == 1:
+        if owner == EDGE or tuning.lean or result.total_columns >= tuning.min_columns or max(longest, default=1) == 1:
             return result
         at = longest.index(max(longest))
         groups[at] = grouped(families[at], longest[at] - 1)

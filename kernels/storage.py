@@ -4,13 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
 
 from .form import Operand, Segment
 from .ir import PART, WORKER, Expr, Name, count_of, op
+from .plan import Rows
+from .tiles import ring_row
 from .tuning import Tuning
-
-Private = Literal["part", "worker"] | None
 
 
 @dataclass(frozen=True)
@@ -30,24 +29,29 @@ class Place:
 class Storage:
     """A buffer of rows. `places[segment]` lists the copies of that segment, whose sum is its value.
 
-    A `private` buffer exists once for each part, or as a single row for each worker.
+    `scratch` says what a workspace buffer has rows for. An `alias` is one row of some other buffer.
     """
 
     name: str
     index: str
     width: int
     places: tuple[tuple[Place, ...], ...]
-    scratch: bool = False
-    private: Private = None
+    scratch: Rows | None = None
+    alias: bool = False
 
     def row(self, row: Expr, part: Expr = PART) -> Expr:
         """The element at which a row starts."""
-        if not self.scratch:
-            return op("mul", row, Name(f"{self.name}_stride"))
-        if self.private == "worker":
-            return WORKER * self.width
-        if self.private == "part":
-            row = op("add", count_of(self.index) * part, row)
+        if self.alias:
+            return 0
+        match self.scratch:
+            case None:
+                return op("mul", row, Name(f"{self.name}_stride"))
+            case "worker":
+                row = WORKER
+            case "ring":
+                row = ring_row()
+            case "part":
+                row = op("add", count_of(self.index) * part, row)
         return op("mul", row, self.width)
 
 
@@ -70,9 +74,7 @@ def given(name: str, operand: Operand, tuning: Tuning, itemsize: int) -> Storage
     return Storage(name, operand.index, operand.width, tuple(places))
 
 
-def packed(
-    name: str, operand: Operand, copies: Sequence[int], tuning: Tuning, itemsize: int, private: Private = None
-) -> Storage:
+def packed(name: str, operand: Operand, copies: Sequence[int], tuning: Tuning, itemsize: int, rows: Rows) -> Storage:
     """A workspace layout, [segment, copy, step, component, lane], in which every access is one aligned vector."""
     places = []
     width = 0
@@ -88,4 +90,4 @@ def packed(
         # An odd number of whole cache lines, so that one column of many rows spreads over all cache sets.
         line = 32 if tuning.warps else 64 // itemsize
         width = (-(-width // line) | 1) * line
-    return Storage(name, operand.index, width, tuple(places), scratch=True, private=private)
+    return Storage(name, operand.index, width, tuple(places), rows)

@@ -25,6 +25,8 @@ class Tuning:
     """Values of every kind that a pass may need at once."""
     coefficients: int = 600
     """Coefficients in a pass; compile time grows faster than the length of a loop."""
+    lean: bool = False
+    """Do without node-sized scratch. Set by a workspace limit, never here."""
     hoist: bool = True
     """Apply the coefficients once per node, outside the loop over its edges."""
     min_columns: int = 1
@@ -36,7 +38,7 @@ class Tuning:
     parts: int = 0
     """Most private copies of an output that is scattered to. 0: never scatter."""
     warps_per_block: int = 0
-    column_tile: int = 1
+    columns_abreast: int = 1
     """Columns of one node that run side by side: more favour DRAM bursts, fewer favour L2."""
     registers: int = 0
     """Launch bound on registers per thread in float32; float64 gets twice as many."""
@@ -53,4 +55,6 @@ NEON = replace(AVX512, vector_bytes=16)
 SSE = replace(AVX2, vector_bytes=16)
 
 # Chosen from register counts and traffic estimates. `make gpu-check` sweeps them on a card.
-CUDA = Tuning(warps=True, live_values=80, min_columns=10, prefetch=3, warps_per_block=4, column_tile=2, registers=128)
+CUDA = Tuning(
+    warps=True, live_values=80, min_columns=10, prefetch=3, warps_per_block=4, columns_abreast=2, registers=128
+)

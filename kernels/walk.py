@@ -28,5 +28,5 @@ def array_lengths(counts: Mapping[str, int], edges: int) -> dict[str, int]:
     lengths = {}
     for owner, count in counts.items():
         lengths[offsets_name(owner)] = count + 1
-        lengths |= {lookup_name(owner, index): edges for index in (EDGE, *counts) if index != owner}
+        lengths |= {lookup_name(owner, index): edges for index in (EDGE, *counts)}
     return lengths

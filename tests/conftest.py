@@ -6,7 +6,7 @@ from functools import cache, partial
 
 import pytest
 
-from gpuconv import interop
+from gpuconv import interop, workspace
 from gpuconv.interop.cupy import cuda_device, recognise
 
 from .emulator.cupy import Cupy
@@ -41,12 +41,22 @@ def pytest_collection_modifyitems(config, items):
         items[:] = [item for item in items if not item.get_closest_marker("huge")]
 
 
-@pytest.fixture
+@pytest.fixture(scope="session", autouse=True)
+def cache_folder(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("GPUCONV_CACHE_DIR", str(tmp_path_factory.mktemp("kernels")))
+        yield
+
+
+@pytest.fixture(autouse=True)
 def emulator():
-    """The stand-in for CuPy, with an empty log, and the same orders and guards whichever tests ran before."""
+    """The stand-in for CuPy. Each test starts with no workspace, an empty log, and the same orders and guards."""
     EMULATOR._log.clear()
-    EMULATOR._turn, EMULATOR._watch = itertools.count(), None
-    return EMULATOR
+    EMULATOR._turn, EMULATOR._scheduler.turns = itertools.count(), itertools.count()
+    yield EMULATOR
+    EMULATOR._watch = EMULATOR._pool._limit = None
+    workspace.release(captured=True)
+    EMULATOR._pool.free_all_blocks()
 
 
 @pytest.fixture

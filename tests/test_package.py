@@ -30,7 +30,7 @@ def test_the_wheel_runs_alone_outside_the_checkout(tmp_path):
     output(sys.executable, "-m", "venv", "env", cwd=tmp_path)
     output("env/bin/pip", "install", *tmp_path.glob("*.whl"), cwd=tmp_path)
     command = "env/bin/python", "-I", "-W", "error", "-m", "gpuconv"
-    assert output(*command, "check", cwd=tmp_path).count(" ok ") == 6
+    assert output(*command, "check", cwd=tmp_path).count(" ok ") == 7
     assert "need NVRTC" in output(*command, "explain", "--target", "sm_90", cwd=tmp_path)
     assert "not installed" in output("env/bin/gpuconv", "bench", "--atoms", "8", "--seconds", "0", cwd=tmp_path)
     assert list(tmp_path.glob("env/lib/*/site-packages/gpuconv/kernels/cuda/sort.cu"))
@@ -48,7 +48,7 @@ def test_a_call_imports_no_framework():
 def test_docstring_examples():
     finder, runner = doctest.DocTestFinder(), doctest.DocTestRunner()
     names = [info.name for info in pkgutil.iter_modules(gpuconv.__path__) if info.name != "__main__"]
-    for name in gpuconv.__all__:
+    for name in set(gpuconv.__all__) - {"workspace"}:
         thing = getattr(gpuconv, name)
         module = next(m for m in (importlib.import_module(f"gpuconv.{n}") for n in names) if vars(m).get(name) is thing)
         for example in finder.find(thing, name, module=False, globs=vars(module) | {"np": sys.modules["numpy"]}):
@@ -56,7 +56,7 @@ def test_docstring_examples():
     assert runner.tries >= 12 and runner.failures == 0
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/api.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/api.md", "docs/memory.md"])
 def test_examples_in_the_docs(page):
     examples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     assert examples

@@ -6,12 +6,13 @@ python -m tools.sweep --device cuda --atoms 4096
 from __future__ import annotations
 
 import argparse
+import copy
 import json
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from gpuconv import interop
+from gpuconv import Graph, interop
 from gpuconv._bench import meters, structures
 from gpuconv._bench.case import Case
 from gpuconv._bench.own import Calls
@@ -22,8 +23,8 @@ from gpuconv.interop.device import Device
 WARPS: list[dict[str, Any]] = [
     {"prefetch": 0},
     {"prefetch": 8},
-    {"column_tile": 1},
-    {"column_tile": 16},
+    {"columns_abreast": 1},
+    {"columns_abreast": 16},
     {"hoist": False},
     {"live_values": 48, "registers": 80},
     {"min_columns": 1},
@@ -46,22 +47,14 @@ def sweep(device: Device, case: Case, budget: float) -> Iterator[dict[str, Any]]
     """Each variant is checked, and then timed turn by turn with the present constants."""
     calls = Calls(case, device, threads=1)
 
-    def on(chosen: Device, job: meters.Job) -> meters.Job:
-        def run() -> Any:
-            interop.RECOGNISERS.insert(0, lambda array: chosen)
-            try:
-                return job()
-            finally:
-                del interop.RECOGNISERS[0]
-
-        return run
-
     for changes in WARPS if device.runtime.tuning.warps else CORES:
         runtime = replace(device.runtime, tuning=replace(device.runtime.tuning, **changes))  # type: ignore[type-var]
         variant = replace(device, runtime=runtime)  # type: ignore[type-var]
-        error = on(variant, calls.error)()
+        changed = copy.copy(calls)
+        changed.graph = _sorted_for(variant, calls)
+        error = changed.error()
         jobs: dict[str, meters.Job] = {"forward": calls.forward, "backward": calls.backward}
-        times = meters.medians(jobs | {f"changed {name}": on(variant, job) for name, job in jobs.items()}, budget)
+        times = meters.medians(jobs | {f"changed {name}": getattr(changed, name) for name in jobs}, budget)
         yield {
             "problem": case.problem,
             "changes": changes,
@@ -69,6 +62,15 @@ def sweep(device: Device, case: Case, budget: float) -> Iterator[dict[str, Any]]
             "seconds": times,
             "speedup": {name: times[name] / times[f"changed {name}"] for name in jobs},
         }
+
+
+def _sorted_for(device: Device, calls: Calls) -> Graph:
+    """Calls run with the constants of their Graph's device."""
+    interop.RECOGNISERS.insert(0, lambda array: device)
+    try:
+        return calls.sort()
+    finally:
+        del interop.RECOGNISERS[0]
 
 
 def main() -> None:

@@ -12,8 +12,6 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from ..kernels.cpu import memory
-
 Job = Callable[[], Any]
 """Returns only when its work is done."""
 
@@ -41,7 +39,6 @@ def medians(jobs: Mapping[str, Job], budget: float, least: int = 3, most: int = 
 def host_peak(job: Job) -> int | None:
     """How far resident memory rises during a job, outputs included. None where the system cannot tell."""
     gc.collect()
-    memory.release()
     with contextlib.suppress(AttributeError, OSError, TypeError):
         ctypes.CDLL(None).malloc_trim(0)
     try:

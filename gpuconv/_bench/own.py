@@ -2,21 +2,27 @@
 
 from __future__ import annotations
 
+import copy
+from functools import partial
+from timeit import timeit
 from typing import Any
 
 import numpy as np
 
+from .. import workspace
 from .._conv import conv, conv_vjp
 from .._graph import Graph
 from .._lowering import backward_form, forward_form
 from .._options import Options
-from .._reference import TOLERANCES
+from .._reference import TOLERANCES, random_inputs
+from .._tensor_product import TensorProduct
 from ..interop.device import Device
 from ..kernels.costs import operand_bytes
 from ..kernels.cpu.pool import available_cores
 from . import meters
 from .case import Case
 from .floor import Floor
+from .problems import problem
 
 _MATRIX_SIZES = {"cpu": 768, "cuda": 4096}
 
@@ -56,7 +62,48 @@ class Calls:
 
     def peak(self) -> int | None:
         xp = self.device.namespace
+        workspace.release()
         return meters.host_peak(self.both) if xp is np else meters.cupy_peak(xp, self.both)
+
+
+def first_result(case: Case, device: Device, threads: int) -> dict[str, Any]:
+    """Seconds from an imported package and given arrays to a result, with the product and the graph to build."""
+    x, y, w, _ = map(device.from_host, case.inputs.values())
+    senders, receivers = map(device.from_host, (case.neighbours.senders, case.neighbours.receivers))
+
+    def job() -> None:
+        graph = Graph(senders=senders, receivers=receivers, num_nodes=case.nodes)
+        conv(problem(case.problem), x, y, w, graph, options=Options(threads=threads))
+        device.synchronize()
+
+    return {"status": "ok", "seconds": meters.seconds(job)}
+
+
+def _tiny_call(device: Device) -> dict[str, float]:
+    """Seconds for a warm call on four edges, which is nearly all overhead."""
+    tp, repeats = TensorProduct.channelwise("32x0e+32x1o", "0e+1o"), 200 if device.namespace is np else 20
+    x, y, w, dz = map(device.from_host, random_inputs(tp, 4, 4, "float32").values())
+    graph = Graph(senders=device.from_host(np.arange(4)), receivers=device.from_host(np.arange(4)), num_nodes=4)
+
+    def repeated(job: meters.Job) -> meters.Job:
+        return lambda: (timeit(job, number=repeats), device.synchronize())
+
+    jobs = {"forward": lambda: conv(tp, x, y, w, graph), "backward": lambda: conv_vjp(tp, x, y, w, graph, dz)}
+    times = meters.medians({name: repeated(job) for name, job in jobs.items()}, 0.5)
+    return {name: seconds / repeats for name, seconds in times.items()}
+
+
+def _hub_speedups(calls: Calls, threads: int, budget: float) -> dict[str, float]:
+    """What more threads give when the last quarter of the edges end on one node, as padding does."""
+    hub = copy.copy(calls)
+    hub.receivers = calls.receivers.copy()
+    hub.receivers[3 * calls.case.edges // 4 :] = calls.case.nodes - 1
+    hub.graph = hub.sort()
+    names = ("forward", "backward")
+    times = meters.medians(
+        {f"{name} {n}": partial(getattr(hub, name), n) for name in names for n in (calls.threads, threads)}, budget
+    )
+    return {f"hub {name}": times[f"{name} {calls.threads}"] / times[f"{name} {threads}"] for name in names}
 
 
 def measure(case: Case, device: Device, threads: int, budget: float, larger: Case | None = None) -> dict[str, Any]:
@@ -76,7 +123,7 @@ def measure(case: Case, device: Device, threads: int, budget: float, larger: Cas
     forms = {"forward": forward_form(case.tp._product), "backward": backward_form(case.tp._product, ("x", "y", "w"))}
     counts, itemsize = calls.graph._counts, calls.w.itemsize
     outputs = sum(operand_bytes(form, form.wanted, counts, itemsize) for form in forms.values())
-    result = {
+    result: dict[str, Any] = {
         "status": "ok" if error <= TOLERANCES[case.dtype] else "wrong",
         "device": device.name,
         "error": error,
@@ -91,6 +138,9 @@ def measure(case: Case, device: Device, threads: int, budget: float, larger: Cas
             "threads": more_threads,
             **{name: times[name] / times[f"threaded {name}"] for name in forms},
         }
+    result["tiny_call"] = _tiny_call(device)
+    if more_threads > threads:
+        result["threading"] |= _hub_speedups(calls, more_threads, budget / 4)
     if larger:
         big = Calls(larger, device, threads)
         pair = meters.medians({"small": calls.both, "large": big.both}, budget)

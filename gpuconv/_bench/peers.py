@@ -56,7 +56,7 @@ def _e3nn_jax(case: Case, device: str) -> Convolution:
         *_arguments(case.tp),
         irrep_normalization="component",
         path_normalization="element",
-        gradient_normalization="element",
+        gradient_normalization="path",
     )
 
     def message(x: Any, y: Any, w: Any) -> Any:

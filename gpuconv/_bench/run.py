@@ -9,7 +9,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +19,7 @@ from .. import __version__
 from .case import Case
 from .peers import PEERS
 from .structures import Neighbours
-from .worker import OWN, Task
+from .worker import OWN, OWN_AGAIN, Task
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,12 @@ def run(settings: Settings, neighbours: Neighbours, larger: Neighbours | None = 
                 settings.threads,
                 settings.budget,
             )
-            results[problem][name] = _in_worker(task, settings.timeout)
+            # A cache of its own, so that the first call really compiles.
+            with tempfile.TemporaryDirectory() as cache:
+                found = results[problem][name] = _in_worker(task, cache, settings.timeout)
+                if name == OWN and found["status"] == "ok":
+                    again = _in_worker(replace(task, contender=OWN_AGAIN), cache, settings.timeout)
+                    found |= {"second_process": again["seconds"]} if again["status"] == "ok" else again
     for contenders in results.values():
         contenders |= {name: {"status": reason} for name, reason in absent.items()}
     return {
@@ -68,13 +73,12 @@ def run(settings: Settings, neighbours: Neighbours, larger: Neighbours | None = 
     }
 
 
-def _in_worker(task: Task, timeout: float) -> dict[str, Any]:
+def _in_worker(task: Task, cache: str, timeout: float) -> dict[str, Any]:
     limits = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), str(task.threads))
-    environment = os.environ | limits | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+    environment = os.environ | limits | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "GPUCONV_CACHE_DIR": cache}
     with tempfile.TemporaryDirectory() as folder:
         request, answer = Path(folder, "task"), Path(folder, "result")
         request.write_bytes(pickle.dumps(task))
-        environment["CUPY_CACHE_DIR"] = folder  # So that the first call really compiles.
         command = [sys.executable, "-m", f"{__package__}.worker", str(request), str(answer)]
         try:
             done = subprocess.run(

@@ -46,14 +46,18 @@ def _details(ours: dict[str, Any], speedups: dict[str, Any]) -> Iterator[str]:
         yield f"{_PASSES[kind]}: {_times(speedup['ratio'])} the speed of the fastest peer, {speedup['peer']}"
     yield f"backward alone: {_ms(ours['backward'])}, {_times(ours['over_floor']['backward'])} the floor"
     if threading := ours.get("threading"):
-        forward, backward = _times(threading["forward"]), _times(threading["backward"])
-        yield f"{threading['threads']} threads: forward {forward}, backward {backward} as fast"
+        for prefix, note in (("", ""), ("hub ", ", a quarter of the edges on one node")):
+            forward, backward = _times(threading[f"{prefix}forward"]), _times(threading[f"{prefix}backward"])
+            yield f"{threading['threads']} threads{note}: forward {forward}, backward {backward} as fast"
     if ours["extra_over_w"] is not None:
         yield f"memory beyond inputs and outputs: {ours['extra_over_w']:.0%} of w"
     if scaling := ours.get("scaling"):
         yield f"{scaling['atoms']:,} atoms: {_times(scaling['time'])} the time, {_times(scaling['memory'])} the memory"
     first = ours["first_call"]
     yield f"first calls: forward {first['forward']:.2f} s, backward {first['backward']:.2f} s"
+    yield f"first result of a second process: {ours['second_process']:.2f} s"
+    tiny = ours["tiny_call"]
+    yield f"warm calls on four edges: forward {1e6 * tiny['forward']:.0f} us, backward {1e6 * tiny['backward']:.0f} us"
     yield f"building the Graph: {_ms(ours['graph'])}"
     yield f"device: {ours['device']}"
 

@@ -19,6 +19,7 @@ from .case import Case
 from .peers import PEERS
 
 OWN = "gpuconv"
+OWN_AGAIN = "gpuconv, with a warm disk cache"
 
 
 @dataclass(frozen=True)
@@ -32,9 +33,11 @@ class Task:
 
 
 def measure(task: Task) -> dict[str, Any]:
-    if task.contender == OWN:
+    if task.contender in (OWN, OWN_AGAIN):
         device = named_device(task.device)
         with device.active():
+            if task.contender == OWN_AGAIN:
+                return own.first_result(task.case, device, task.threads)
             return own.measure(task.case, device, task.threads, task.budget, task.larger)
     if task.device == "cpu" and hasattr(os, "sched_setaffinity"):
         # XLA takes its thread count from nothing else.

@@ -1,61 +1,50 @@
 """Prints Kernels as LLVM IR with explicit vectors.
 
-A module's entry point is `void run(i64 *table, i64 worker)`. The table holds the arguments of all
-kernels, and then SHARING numbers for each kernel. Any number of threads may call it with one table.
+A module's entry point is `void run(i64 *table, i64 worker)`. The table holds the arguments that
+`table_names` lists, and then SHARING numbers for each kernel. Any number of threads may call it with one table.
 """
 
 from __future__ import annotations
 
 import struct
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from importlib.resources import files
 from itertools import count
 
 from .. import ir
-from ..walk import offsets_name
+from ..plan import WORKSPACE, Plan
+from ..tiles import run_of_tasks
 
 _INTEGER = {"add": "add nsw", "sub": "sub nsw", "mul": "mul nsw", "div": "udiv"}
 _TEST = {"lt": "icmp slt i64", "le": "icmp sle i64", "and": "and i1"}
-# Up to this stride, a whole interleaved block is moved by shuffles. Past it, by gathers.
-_SHUFFLE_STRIDE = 16
-
 
 SHARING = 4
-"""Runs of rows, spans of columns, and two counters that start at zero: see share.ll."""
+"""Runs of tasks (0 skips the kernel), spans of columns, and two counters that start at zero: see share.ll."""
 
 
-def table_names(kernels: Iterable[ir.Kernel]) -> list[str]:
-    return list(dict.fromkeys(name for kernel in kernels for name in kernel.parameters.names))
+def table_names(plan: Plan) -> list[str]:
+    """The Plan's addresses, then every integer."""
+    scalars = (name for launch in plan.launches for name in launch.parameters.scalars)
+    return list(dict.fromkeys((*plan.addresses, *(buffer.name for buffer in plan.buffers), *scalars)))
 
 
-def emit(kernels: Sequence[ir.Kernel], itemsize: int) -> str:
+def emit(plan: Plan, kernels: Sequence[ir.Kernel], itemsize: int) -> str:
     """A module that runs the kernels in order."""
-    slots = {name: at for at, name in enumerate(table_names(kernels))}
+    slots = {name: at for at, name in enumerate(table_names(plan))}
     declarations: set[str] = set()
-    functions = [_Function(kernel, itemsize, declarations).text(slots) for kernel in kernels]
+    functions = [
+        _Function(kernel, itemsize, declarations).text(slots, {b.name for b in plan.buffers}) for kernel in kernels
+    ]
+    entry = ["define void @run(ptr %table, i64 %worker) nounwind {"]
+    for n, kernel in enumerate(kernels):
+        entry.append(f"  %sharing{n} = getelementptr i64, ptr %table, i64 {len(slots) + SHARING * n}")
+        entry.append(
+            f"  call void @share(ptr @{kernel.name}, ptr %table, ptr %sharing{n}, i64 {kernel.columns}, i64 %worker)"
+        )
     # Without alignstack, spilled vectors straddle cache lines.
     attributes = 'attributes #0 = { nounwind alignstack=64 "min-legal-vector-width"="512" "prefer-vector-width"="512" }'
     share = files(__package__).joinpath("share.ll").read_text(encoding="utf-8")
-    return "\n".join([*functions, *_entry_point(kernels, slots), share, *sorted(declarations), attributes, ""])
-
-
-def _entry_point(kernels: Sequence[ir.Kernel], slots: Mapping[str, int]) -> Iterator[str]:
-    yield "define void @run(ptr %table, i64 %worker) nounwind {"
-    for n, kernel in enumerate(kernels):
-        sharing = len(slots) + SHARING * n
-        fields = {"rows": slots[ir.count_of(kernel.index).text], "runs": sharing, "spans": sharing + 1}
-        if kernel.walks:
-            fields["offsets"] = slots[offsets_name(kernel.index)]
-        for name, at in fields.items():
-            yield f"  %{name}{n}.at = getelementptr i64, ptr %table, i64 {at}"
-            yield f"  %{name}{n} = load {'ptr' if name == 'offsets' else 'i64'}, ptr %{name}{n}.at"
-        yield f"  %counters{n} = getelementptr i64, ptr %table, i64 {sharing + 2}"
-        offsets = f"%offsets{n}" if kernel.walks else "null"
-        yield (
-            f"  call void @share(ptr @{kernel.name}, ptr %table, ptr %counters{n}, ptr {offsets}, "
-            f"i64 %rows{n}, i64 %runs{n}, i64 {kernel.columns}, i64 %spans{n}, i64 %worker)"
-        )
-    yield "  ret void\n}"
+    return "\n".join([*functions, *entry, "  ret void\n}", share, *sorted(declarations), attributes, ""])
 
 
 def _mask(indices: Iterable[int]) -> str:
@@ -77,14 +66,18 @@ class _Function:
         self.lanes = 1
         self.active: str | None = None
 
-    def text(self, slots: Mapping[str, int]) -> str:
+    def text(self, slots: Mapping[str, int], scratch: Container[str]) -> str:
         parameters = self.kernel.parameters
-        for name in parameters.names:
+        for name in (WORKSPACE, *parameters.names):
             address = self.put(f"getelementptr i64, ptr %arguments, i64 {slots[name]}")
-            self.values[name] = self.put(f"load {'i64' if name in parameters.scalars else 'ptr'}, ptr {address}")
-        given = ["row_begin", "row_end", *(name.text for name in (ir.COLUMN, ir.COLUMN_END, ir.PART, ir.WORKER))]
+            integer = name in parameters.scalars or name in scratch
+            self.values[name] = self.put(f"load {'i64' if integer else 'ptr'}, ptr {address}")
+            if name in scratch:
+                self.values[name] = self.put(f"getelementptr i8, ptr {self.values[WORKSPACE]}, i64 {self.values[name]}")
+        runs = ir.Name("runs")
+        given = [name.text for name in (ir.PART, runs, ir.COLUMN, ir.COLUMN_END, ir.WORKER)]
         self.values |= {name: f"%{name}" for name in given}
-        self.statement(ir.For(ir.ROW, ir.Name("row_begin"), ir.Name("row_end"), self.kernel.body))
+        self.block(run_of_tasks(self.kernel.index, self.kernel.walks, runs, self.kernel.body))
         head = f"define void @{self.kernel.name}(ptr %arguments, {', '.join(f'i64 %{n}' for n in given)}) #0 {{"
         return "\n".join([head, *self.entry, *self.lines, "  ret void", "}"])
 
@@ -102,6 +95,9 @@ class _Function:
 
     def vector(self, width: int | None = None) -> str:
         return f"<{width or self.lanes} x {self.real}>"
+
+    def type_of(self, expr: ir.Expr) -> str:
+        return f"<{self.lanes} x double>" if ir.is_wide(expr) else self.vector() if ir.is_real(expr) else "i64"
 
     def suffix(self, width: int) -> str:
         return f"v{width}f{8 * self.itemsize}"
@@ -122,9 +118,9 @@ class _Function:
             case float():
                 rounded = struct.unpack("f", struct.pack("f", expr))[0] if self.itemsize == 4 else expr
                 return f"splat ({self.real} 0x{struct.pack('>d', rounded).hex()})"
-            case ir.Name(text, real):
+            case ir.Name(text):
                 if text in self.variables:
-                    return self.put(f"load {self.vector() if real else 'i64'}, ptr {self.variables[text]}")
+                    return self.put(f"load {self.type_of(expr)}, ptr {self.variables[text]}")
                 return self.values[text]
             case ir.Lookup(buffer, at):
                 address = self.put(f"getelementptr i32, ptr {self.values[buffer]}, i64 {self.expression(at)}")
@@ -133,16 +129,19 @@ class _Function:
         if expr.kind == "fma":
             vector = self.vector()
             return self.put(self.call(vector, f"fmuladd.{self.suffix(self.lanes)}", *((vector, arg) for arg in args)))
+        if expr.kind in ("widen", "narrow"):
+            cast = "bitcast" if self.itemsize == 8 else "fpext" if expr.kind == "widen" else "fptrunc"
+            return self.put(f"{cast} {self.type_of(expr.args[0])} {args[0]} to {self.type_of(expr)}")
         if ir.is_real(expr):
-            return self.put(f"f{expr.kind} {self.vector()} {', '.join(args)}")
+            return self.put(f"f{expr.kind} {self.type_of(expr)} {', '.join(args)}")
         if expr.kind in ("min", "max"):
             return self.put(self.call("i64", f"s{expr.kind}.i64", *(("i64", arg) for arg in args)))
         if expr.kind == "select":
             return self.put(f"select i1 {args[0]}, i64 {args[1]}, i64 {args[2]}")
         return self.put(f"{_TEST.get(expr.kind) or _INTEGER[expr.kind] + ' i64'} {args[0]}, {args[1]}")
 
-    def address(self, pointer: str, offset: int) -> str:
-        return self.put(f"getelementptr {self.real}, ptr {self.values[pointer]}, i64 {offset}")
+    def address(self, pointer: str, at: ir.Expr) -> str:
+        return self.put(f"getelementptr {self.real}, ptr {self.values[pointer]}, i64 {self.expression(at)}")
 
     def statement(self, statement: ir.Statement) -> None:
         match statement:
@@ -150,14 +149,15 @@ class _Function:
                 self.values[name.text] = self.expression(value)
             case ir.Let(name, value):
                 self.variables[name.text] = f"%v{next(self.numbers)}"
-                self.entry.append(f"  {self.variables[name.text]} = alloca {self.vector() if name.real else 'i64'}")
+                self.entry.append(f"  {self.variables[name.text]} = alloca {self.type_of(name)}")
                 self.statement(ir.Set(name, value))
             case ir.Set(name, value):
-                kind = self.vector() if name.real else "i64"
-                self.do(f"store {kind} {self.expression(value)}, ptr {self.variables[name.text]}")
+                self.do(f"store {self.type_of(name)} {self.expression(value)}, ptr {self.variables[name.text]}")
             case ir.Pointer(name, buffer, at):
-                offset = self.expression(at)
-                self.values[name] = self.put(f"getelementptr {self.real}, ptr {self.values[buffer]}, i64 {offset}")
+                self.values[name] = self.address(buffer, at)
+            case ir.Branch(name, test, first, second):
+                options = self.address(*first), self.address(*second)
+                self.values[name] = self.put(f"select i1 {self.expression(test)}, ptr {options[0]}, ptr {options[1]}")
             case ir.Load(pointer, stride, targets):
                 loaded = self.load(pointer, stride, [offset for offset, _ in targets])
                 self.values |= {name.text: value for (_, name), value in zip(targets, loaded, strict=True)}
@@ -218,7 +218,7 @@ class _Function:
         return f"<{width} x i1>", self.put(f"icmp slt {lanes}, {bound}")
 
     def is_block(self, stride: int, offsets: Sequence[int]) -> bool:
-        return stride <= _SHUFFLE_STRIDE and list(offsets) == list(range(offsets[0], offsets[0] + stride))
+        return stride <= ir.INTERLEAVED_AT_ONCE and list(offsets) == list(range(offsets[0], offsets[0] + stride))
 
     def load(self, pointer: str, stride: int, offsets: Sequence[int]) -> list[str]:
         lanes, alignment = self.lanes, ("i32", str(self.itemsize))

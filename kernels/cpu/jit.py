@@ -41,33 +41,43 @@ def host() -> Processor:
     return Processor(llvm.get_host_cpu_name(), features)
 
 
-class Library:
-    """A module's machine code, which lives as long as this object. Calling it calls `run`."""
+def version() -> str:
+    return f"LLVM {llvm.llvm_version_info} {llvm.get_process_triple()}"
 
-    def __init__(self, source: str, processor: Processor) -> None:
-        triple = llvm.get_process_triple()
-        machine = _target().create_target_machine(cpu=processor.name, features=processor.features, opt=2, jit=True)
-        # A context of its own, so that its constants are freed with it.
-        self._context = llvm.create_context()
-        module = llvm.parse_assembly(source, self._context)
-        module.triple, module.data_layout = triple, str(machine.target_data)
+
+def _machine(processor: Processor) -> Any:
+    return _target().create_target_machine(cpu=processor.name, features=processor.features, opt=2, jit=True)
+
+
+def build(source: str, processor: Processor) -> bytes:
+    """An object file."""
+    machine = _machine(processor)
+    # A context of its own, so that its constants are freed with it.
+    with llvm.create_context() as context, llvm.parse_assembly(source, context) as module:
+        module.triple, module.data_layout = llvm.get_process_triple(), str(machine.target_data)
         module.verify()
         # The code is already as it should be, but for variables in memory. More passes only cost time.
-        passes = llvm.create_new_module_pass_manager()
-        passes.add_sroa_pass()
-        passes.add_simplify_cfg_pass()
-        passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(speed_level=1)))
-        self._engine = llvm.create_mcjit_compiler(module, machine)
+        with (
+            llvm.create_new_module_pass_manager() as passes,
+            llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(speed_level=1)) as builder,
+        ):
+            passes.add_sroa_pass()
+            passes.add_simplify_cfg_pass()
+            passes.run(module, builder)
+        return bytes(machine.emit_object(module))
+
+
+class Library:
+    """An object file, loaded for as long as this object lives. Calling it calls `run` on a table."""
+
+    def __init__(self, code: bytes, processor: Processor) -> None:
+        self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine(processor))
+        self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
         self._engine.finalize_object()
-        self._run = _SIGNATURE(self._engine.get_function_address("run"))
+        self.run = _SIGNATURE(self._engine.get_function_address("run"))
 
     def __call__(self, table: Any, worker: int) -> None:
-        self._run(table.buffer_info()[0], worker)
-
-    def __del__(self) -> None:
-        # The engine's module refers to the context, so the engine goes first.
-        if hasattr(self, "_engine"):
-            self._engine.close()
+        self.run(table.buffer_info()[0], worker)
 
 
 @cache

@@ -23,6 +23,9 @@ _POOLED_FROM = 1 << 20
 _IDLE_BLOCKS = 8
 _IDLE_SHARE_OF_RAM = 1 / 8
 
+_OBJECT_HEADER = object.__basicsize__
+_word_at = ctypes.c_size_t.from_address
+
 
 def allocate(size: int) -> NDArray[np.uint8]:
     """`size` bytes that start on a cache line. NumPy's own start 16 bytes in, where every vector spans two."""
@@ -35,7 +38,7 @@ def allocate(size: int) -> NDArray[np.uint8]:
 
 def address(array: NDArray[Any]) -> int:
     # NumPy's ABI puts the data pointer first in the object. Every public way to it is ten times slower.
-    return ctypes.c_size_t.from_address(id(array) + object.__basicsize__).value
+    return _word_at(id(array) + _OBJECT_HEADER).value
 
 
 def release() -> None:
@@ -53,11 +56,12 @@ class _Block:
             raise MemoryError(f"cannot allocate {size:,} bytes") from error
         start = address(np.frombuffer(self.pages, np.uint8))
         self.address = start + -start % _HUGE_PAGE
-        self.advise("MADV_HUGEPAGE")
+        # A last, partly used huge page would be resident in full.
+        self.advise("MADV_HUGEPAGE", 0, self.address - start + size - size % _HUGE_PAGE)
 
-    def advise(self, advice: str) -> None:
+    def advise(self, advice: str, *span: int) -> None:
         with contextlib.suppress(OSError, AttributeError):  # Only advice: not every kernel takes it.
-            self.pages.madvise(getattr(mmap, advice))
+            self.pages.madvise(getattr(mmap, advice), *span)
 
 
 _idle: deque[_Block] = deque(maxlen=_IDLE_BLOCKS)

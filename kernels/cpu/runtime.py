@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import ctypes
+import struct
 from array import array
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,12 +13,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..form import EDGE
-from ..ir import PARTS, count_of
+from ..ir import PARTS, Kernel, count_of
 from ..plan import Plan
-from ..runtime import Allocate, Launch, View
+from ..runtime import Allocator, Launcher, Program, Rounds, View
+from ..tiles import TILE
 from ..tuning import Tuning
 from ..walk import lookup_name, offsets_name
-from . import pool
+from . import jit, pool
 from .emit import emit, table_names
 from .jit import Library, Processor
 
@@ -34,26 +36,17 @@ class CpuRuntime:
     def workers(self, threads: int | None) -> int:
         return threads or pool.available_cores()
 
-    def compile(self, plan: Plan) -> Launch:
-        library = Library(emit(plan.kernels, plan.itemsize), self.processor)
-        names = table_names(plan.kernels)
-        loads = [(k.work, count_of(EDGE if k.walks else k.index).text) for k in plan.kernels]
+    def compiler(self) -> str:
+        return f"{self.processor} {jit.version()}"
 
-        def launch(arguments: Mapping[str, int], workers: int) -> None:
-            work = sum([size * arguments[count] for size, count in loads])
-            threads = max(1, min(workers, work // _WORK_PER_THREAD))
-            table = array("q", [arguments[name] for name in names])
-            for kernel in plan.kernels:
-                runs, spans = 1 if threads == 1 else threads * _TASKS_PER_THREAD, 1
-                if kernel.scatters:
-                    # Columns write apart, so giving them to different threads changes no bits. It does
-                    # read memory in a worse order, and is done only where threads would stand idle.
-                    runs = arguments[PARTS.text]
-                    spans = kernel.columns if threads >= 2 * runs else 1
-                table.extend((runs, spans, 0, 0))
-            pool.run(library, table, threads)
+    def compile(self, plan: Plan, kernels: Sequence[Kernel], itemsize: int) -> bytes:
+        return jit.build(emit(plan, kernels, itemsize), self.processor)
 
-        return launch
+    def load(self, plan: Plan, code: bytes) -> Program:
+        return _Program(plan, Library(code, self.processor))
+
+    def load_sort(self, capturing: bool = False) -> None:
+        """NumPy sorts."""
 
     def sort(
         self,
@@ -61,7 +54,7 @@ class CpuRuntime:
         counts: Mapping[str, int],
         edges: int,
         results: Mapping[str, View],
-        allocate: Allocate,
+        allocate: Allocator,
     ) -> None:
         given = {name: _array(view.address, edges, itemsize) for name, (view, itemsize) in indices.items()}
         kept = np.logical_and.reduce([(given[name] >= 0) & (given[name] < counts[name]) for name in given])
@@ -76,8 +69,44 @@ class CpuRuntime:
             offsets[0] = 0
             offsets[1:] = np.cumsum(np.bincount(keys, minlength=count + 1)[:count])
             _array(results[lookup_name(owner, EDGE)].address, edges)[:] = order
-            for name in rows.keys() - {owner}:
+            for name in rows:
                 _array(results[lookup_name(owner, name)].address, edges)[:] = rows[name][order]
+
+
+@dataclass(frozen=True)
+class _Program:
+    plan: Plan
+    library: Library
+
+    def bind(self, rounds: Rounds, workers: int) -> Launcher:
+        plan, library = self.plan, self.library
+        integers = table_names(plan)[len(plan.addresses) :]
+        tables = []
+        for numbers, arguments in rounds:
+            sizes = [arguments[count_of(TILE if launch.walks else launch.index).text] for launch in plan.launches]
+            threads = max(1, min(workers, sum(plan.launches[n].work * sizes[n] for n in numbers) // _WORK_PER_THREAD))
+            table = array("q", [0] * len(plan.addresses) + [arguments[name] for name in integers])
+            for number, launch in enumerate(plan.launches):
+                runs, spans = 1 if threads == 1 else threads * _TASKS_PER_THREAD, 1
+                if launch.scatters:
+                    # Columns write apart, so giving them to different threads changes no bits. It does
+                    # read memory in a worse order, and is done only where threads would stand idle.
+                    runs = arguments[PARTS.text]
+                    spans = launch.columns if threads >= 2 * runs else 1
+                table.extend((runs if number in numbers and sizes[number] else 0, spans, 0, 0))
+            tables.append((table, threads))
+        set_addresses = struct.Struct(f"{len(plan.addresses)}Q").pack_into
+
+        def run(addresses: Sequence[int]) -> None:
+            for template, threads in tables:
+                table = template[:]
+                set_addresses(table, 0, *addresses)
+                if threads == 1:
+                    library.run(table.buffer_info()[0], 0)
+                else:
+                    pool.run(library, table, threads)
+
+        return run
 
 
 def _array(address: int, length: int, itemsize: int = 4) -> NDArray[Any]:

@@ -1,17 +1,22 @@
-"""Every call into CuPy that allocates, compiles, launches or orders work."""
+"""Every call into CuPy that allocates, loads, launches or orders work."""
 
 from __future__ import annotations
 
-import importlib
-import re
-from collections.abc import Sequence
-from contextlib import AbstractContextManager
+import hashlib
+import tempfile
+import threading
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-OPTIONS = ("--std=c++17",)
+from ..runtime import Mark, View
+
+_LEGACY_STREAM, _PER_THREAD_STREAM = 1, 2
+_ELF = b"\x7fELF"
 
 
 @dataclass(frozen=True)
@@ -21,33 +26,26 @@ class Driver:
     cupy: Any
     index: int
 
-    def current(self) -> AbstractContextManager[Any]:
-        """Make this device current. Every other method has to be called within that."""
-        return self.cupy.cuda.Device(self.index)  # type: ignore[no-any-return]
+    @contextmanager
+    def active(self, stream: Any = None) -> Iterator[StreamQueue]:
+        """Make this device current, and `stream` if one is given. Every other method needs that."""
+        with self.cupy.cuda.Device(self.index), nullcontext() if stream is None else stream:
+            yield StreamQueue(self, self.cupy.cuda.get_current_stream())
 
     def empty(self, shape: tuple[int, ...], dtype: Any) -> Any:
+        """From the user's allocator, on the current stream."""
         return self.cupy.empty(shape, dtype=dtype)
 
-    def module(self, source: str) -> Any:
-        return self.cupy.RawModule(code=source, options=OPTIONS)
+    def architecture(self) -> int:
+        return int(self.cupy.cuda.Device(self.index).compute_capability)
 
-    def function(self, module: Any, name: str) -> Any:
-        return module.get_function(name)
-
-    def launch(
-        self, function: Any, grid: tuple[int, ...], threads: int, addresses: Sequence[int], integers: Sequence[int]
-    ) -> None:
-        """On the current stream. CuPy checks no argument against the signature, so each gets its exact type."""
-        function(grid, (threads,), (*map(np.uint64, addresses), *map(np.int64, integers)))
-
-    def record(self) -> Any:
-        """An event after all that the current stream has been given."""
-        event = self.cupy.cuda.Event(disable_timing=True)
-        event.record(self.cupy.cuda.get_current_stream())
-        return event
-
-    def wait(self, event: Any) -> None:
-        self.cupy.cuda.get_current_stream().wait_event(event)
+    def load(self, code: bytes, names: Sequence[str]) -> dict[str, Function]:
+        # CuPy loads only from files, and remembers them by path: so the name is a digest of the content.
+        folder = tempfile.TemporaryDirectory(prefix="gpuconv-")
+        path = Path(folder.name, f"{hashlib.sha256(code).hexdigest()}.{'cubin' if code[:4] == _ELF else 'ptx'}")
+        path.write_bytes(code)
+        module = self.cupy.RawModule(path=str(path))
+        return {name: Function(module.get_function(name), folder) for name in names}
 
     def synchronize(self) -> None:
         self.cupy.cuda.get_current_stream().synchronize()
@@ -57,28 +55,56 @@ class Driver:
 
 
 @dataclass(frozen=True)
-class Resources:
-    """What ptxas reports of one kernel."""
+class Function:
+    kernel: Any
+    folder: object
+    """Keeps the file that it was loaded from."""
 
-    registers: int
-    spill_bytes: int
-    stack_bytes: int
+    def __call__(self, grid: tuple[int, ...], threads: int, addresses: Sequence[int], integers: Sequence[int]) -> None:
+        """On the current stream. CuPy checks no argument against the signature, so each gets its exact type."""
+        self.kernel(grid, (threads,), (*map(np.uint64, addresses), *map(np.int64, integers)))
 
 
-def resources(source: str, architecture: str) -> dict[str, Resources]:
-    """Compile to a cubin with the options that `RawModule` uses. Needs NVRTC, but no GPU or driver."""
-    nvrtc = importlib.import_module("cupy.cuda").nvrtc
-    program = nvrtc.createProgram(source, "gpuconv.cu", [], [])
-    try:
-        try:
-            nvrtc.compileProgram(program, [*OPTIONS, "-ftz=true", f"-arch={architecture}", "--ptxas-options=-v"])
-        except nvrtc.NVRTCError as error:
-            raise RuntimeError(f"NVRTC cannot compile for {architecture}: {nvrtc.getProgramLog(program)}") from error
-        log = nvrtc.getProgramLog(program)
-    finally:
-        nvrtc.destroyProgram(program)
-    pattern = r"properties for (\w+)\s.*?(\d+) bytes stack frame, (\d+) bytes spill stores.*?Used (\d+) registers"
-    return {
-        name: Resources(int(registers), int(spill), int(stack))
-        for name, stack, spill, registers in re.findall(pattern, log, re.DOTALL)
-    }
+@dataclass(frozen=True)
+class EventMark:
+    """Its device is made current for each query, which would otherwise create a context on another."""
+
+    driver: Driver
+    event: Any
+
+    def done(self) -> bool:
+        with self.driver.cupy.cuda.Device(self.driver.index):
+            return bool(self.event.done)
+
+    def synchronize(self) -> None:
+        with self.driver.cupy.cuda.Device(self.driver.index):
+            self.event.synchronize()
+
+
+class StreamQueue:
+    def __init__(self, driver: Driver, stream: Any) -> None:
+        self._driver, self._stream = driver, stream
+        handle = stream.ptr or _LEGACY_STREAM
+        self.key: tuple[Hashable, ...] = (driver, handle)
+        self.owner: object = stream
+        if handle == _PER_THREAD_STREAM:
+            self.key, self.owner = (*self.key, threading.get_ident()), threading.current_thread()
+        # The legacy stream cannot be captured, and asking it raises while another one is.
+        self.capturing = handle != _LEGACY_STREAM and bool(stream.is_capturing())
+
+    def allocate(self, size: int) -> View:
+        array = self._driver.empty((size,), np.uint8)
+        return View(array.data.ptr, 0, array)
+
+    def record(self) -> Mark | None:
+        if self.capturing:
+            return None
+        event = self._driver.cupy.cuda.Event(disable_timing=True)
+        event.record(self._stream)
+        return EventMark(self._driver, event)
+
+    def wait(self, mark: Mark) -> None:
+        if self.capturing or not isinstance(mark, EventMark):
+            mark.synchronize()  # A capture cannot depend on work outside it.
+        else:
+            self._stream.wait_event(mark.event)

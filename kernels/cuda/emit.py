@@ -1,4 +1,4 @@
-"""Prints a Kernel as self-contained CUDA source, with one warp for each row and column."""
+"""Prints a Kernel as self-contained CUDA source, with one warp for each task and column."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ typedef {real} real;
 typedef long long i64;
 
 static __device__ __forceinline__ i64 lesser(i64 a, i64 b) {{ return a < b ? a : b; }}
+static __device__ __forceinline__ i64 greater(i64 a, i64 b) {{ return a < b ? b : a; }}
 
 static __device__ __forceinline__ void prefetch(const real* address) {{
   asm("prefetch.global.L2 [%0];" : : "l"(address));
@@ -32,14 +33,14 @@ static __device__ __forceinline__ real fold(real value, int bit) {{
 """
 
 
-def geometry(kernel: ir.Kernel, rows: int, tuning: Tuning) -> tuple[tuple[int, int], int]:
+def geometry(columns: int, tasks: int, tuning: Tuning) -> tuple[tuple[int, int], int]:
     """The grid, and the threads in a block."""
-    tile = _tile(kernel, tuning)
-    return (-(-rows * tile // tuning.warps_per_block), -(-kernel.columns // tile)), 32 * tuning.warps_per_block
+    abreast = _abreast(columns, tuning)
+    return (-(-tasks * abreast // tuning.warps_per_block), -(-columns // abreast)), 32 * tuning.warps_per_block
 
 
-def _tile(kernel: ir.Kernel, tuning: Tuning) -> int:
-    return max(min(tuning.column_tile, kernel.columns), -(-kernel.columns // 65535))
+def _abreast(columns: int, tuning: Tuning) -> int:
+    return max(min(tuning.columns_abreast, columns), -(-columns // 65535))
 
 
 def emit(kernels: Sequence[ir.Kernel], itemsize: int, tuning: Tuning) -> str:
@@ -53,11 +54,12 @@ class _Printer:
         self.itemsize = itemsize
         self.masked = False
         self.writes: frozenset[str] = frozenset()
+        self.written: set[str] = set()
 
     def kernel(self, kernel: ir.Kernel, tuning: Tuning) -> Iterator[str]:
         parameters = kernel.parameters
         self.writes = kernel.writes
-        threads, tile = 32 * tuning.warps_per_block, _tile(kernel, tuning)
+        threads, abreast = 32 * tuning.warps_per_block, _abreast(kernel.columns, tuning)
         blocks = max(1, 65536 // (threads * tuning.registers * self.itemsize // 4))
         declarations = [
             *(f"const real* __restrict__ {name}" for name in parameters.reads),
@@ -69,9 +71,10 @@ class _Printer:
         yield ",\n".join(f"    {declaration}" for declaration in declarations) + ") {"
         yield "  const int lane = threadIdx.x % 32;"
         yield f"  const i64 warp = (i64)blockIdx.x * {tuning.warps_per_block} + threadIdx.x / 32;"
-        yield f"  const i64 row = warp / {tile};"
-        yield f"  const i64 column = (i64)blockIdx.y * {tile} + warp % {tile}, column_end = column + 1;"
-        yield f"  if (row >= {ir.count_of(kernel.index).text}) return;"
+        yield f"  const i64 task = warp / {abreast};"
+        yield f"  const i64 column = (i64)blockIdx.y * {abreast} + warp % {abreast}, column_end = column + 1;"
+        tasks = " + ".join(ir.count_of(index).text for index in (kernel.index, *[ir.CUTS] * kernel.walks))
+        yield f"  if (task >= {tasks}) return;"
         yield from self.block(kernel.body)
         yield "}"
 
@@ -90,8 +93,12 @@ class _Printer:
                 return f"(i64)__ldg({buffer} + {self.expression(at, 3)})"
             case ir.Op("neg", (value,)):
                 return f"-{self.expression(value, 4)}"
-            case ir.Op("fma" | "min" as kind, args):
-                function = "lesser" if kind == "min" else "fmaf" if self.itemsize == 4 else "fma"
+            case ir.Op("widen" | "narrow" as kind, (value,)):
+                return f"({'double' if kind == 'widen' else 'real'}){self.expression(value, 4)}"
+            case ir.Op("select", args):
+                return "({} ? {} : {})".format(*map(self.expression, args))
+            case ir.Op("fma" | "min" | "max" as kind, args):
+                function = {"min": "lesser", "max": "greater", "fma": "fmaf" if self.itemsize == 4 else "fma"}[kind]
                 return f"{function}({', '.join(map(self.expression, args))})"
         level = _PRECEDENCE[expr.kind]
         text = f"{self.expression(expr.args[0], level)} {_INFIX[expr.kind]} {self.expression(expr.args[1], level + 1)}"
@@ -101,15 +108,21 @@ class _Printer:
         guard = "if (active) " if self.masked else ""
         match statement:
             case ir.Let(name, value, mutable):
-                kind = "real" if name.real else "i64"
+                kind = "double" if name.wide else "real" if name.real else "i64"
                 yield f"{kind if mutable else 'const ' + kind} {name.text} = {self.expression(value)};"
             case ir.Set(name, value):
                 yield f"{name.text} = {self.expression(value)};"
+            case ir.Branch(name, test, first, second):
+                options = (f"{buffer} + {self.expression(at, 3)}" for buffer, at in (first, second))
+                yield f"real* {name} = {self.expression(test)} ? {' : '.join(options)};"
             case ir.Pointer(name, buffer, at):
+                (self.written.add if buffer in self.writes else self.written.discard)(name)
                 yield f"{'' if buffer in self.writes else 'const '}real* {name} = {buffer} + ({self.expression(at)});"
             case ir.Load(pointer, stride, targets):
                 for offset, name in targets:
-                    load = f"__ldg({pointer} + {_element(offset, stride)})"
+                    at_lane = _element(offset, stride)
+                    # The read-only path may not see what this kernel writes.
+                    load = f"{pointer}[{at_lane}]" if pointer in self.written else f"__ldg({pointer} + {at_lane})"
                     yield f"const real {name.text} = {f'active ? {load} : 0' if self.masked and stride else load};"
             case ir.Store(pointer, stride, sources, add):
                 for offset, source in sources:
@@ -122,10 +135,10 @@ class _Printer:
             case ir.Comment(text):
                 yield f"// {text}"
             case ir.For(name, start, stop, body, step):
-                first, end, stride_text = (self.expression(bound) for bound in (start, stop, step))
+                lowest, end, stride_text = (self.expression(bound) for bound in (start, stop, step))
                 if not isinstance(stop, int):
                     yield "#pragma unroll 1"
-                yield f"for (i64 {name.text} = {first}; {name.text} < {end}; {name.text} += {stride_text}) {{"
+                yield f"for (i64 {name.text} = {lowest}; {name.text} < {end}; {name.text} += {stride_text}) {{"
                 yield from self.block(body)
                 yield "}"
             case ir.If(test, body):

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from functools import cache
-from typing import Any
+from dataclasses import dataclass, field
 
-from ..ir import count_of
-from ..plan import Plan
-from ..runtime import Allocate, Launch, View
+from .. import disk
+from ..cache import NotCompiledError
+from ..ir import Kernel
+from ..plan import WORKSPACE, Plan
+from ..runtime import Allocator, Launcher, Program, Rounds, View
+from ..tiles import task_count
 from ..tuning import Tuning
-from . import sort
-from .driver import Driver
+from . import nvrtc, sort
+from .driver import Driver, Function
 from .emit import emit, geometry
 
 
@@ -20,23 +21,31 @@ from .emit import emit, geometry
 class CudaRuntime:
     driver: Driver
     tuning: Tuning
+    _sort: dict[str, Function] = field(default_factory=dict, compare=False, repr=False)
 
     def workers(self, threads: int | None) -> int:
         return 1
 
-    def compile(self, plan: Plan) -> Launch:
-        module = self.driver.module(emit(plan.kernels, plan.itemsize, self.tuning))
-        functions = [self.driver.function(module, kernel.name) for kernel in plan.kernels]
+    def compiler(self) -> str:
+        return f"sm_{self.driver.architecture()} {nvrtc.version(self.driver.cupy)}"
 
-        def launch(arguments: Mapping[str, int], workers: int) -> None:
-            for kernel, function in zip(plan.kernels, functions, strict=True):
-                if rows := arguments[count_of(kernel.index).text]:
-                    values = [arguments[name] for name in kernel.parameters.names]
-                    addresses = len(values) - len(kernel.parameters.scalars)
-                    grid, threads = geometry(kernel, rows, self.tuning)
-                    self.driver.launch(function, grid, threads, values[:addresses], values[addresses:])
+    def _build(self, source: str) -> bytes:
+        return nvrtc.build(self.driver.cupy, source, nvrtc.target(self.driver.cupy, self.driver.architecture()))[0]
 
-        return launch
+    def compile(self, plan: Plan, kernels: Sequence[Kernel], itemsize: int) -> bytes:
+        return self._build(emit(kernels, itemsize, self.tuning)) if kernels else b""
+
+    def load(self, plan: Plan, code: bytes) -> Program:
+        functions = self.driver.load(code, [launch.name for launch in plan.launches]) if code else {}
+        return _Program(plan, functions, self.tuning)
+
+    def load_sort(self, capturing: bool = False) -> Mapping[str, Function]:
+        if not self._sort:
+            if capturing:
+                raise NotCompiledError
+            code = disk.cached(f"sort {self.compiler()}", lambda: self._build(sort.source()))
+            self._sort.update(self.driver.load(code, sort.kernel_names()))
+        return self._sort
 
     def sort(
         self,
@@ -44,19 +53,42 @@ class CudaRuntime:
         counts: Mapping[str, int],
         edges: int,
         results: Mapping[str, View],
-        allocate: Allocate,
+        allocate: Allocator,
     ) -> None:
+        functions = self.load_sort()
+
         def launch(name: str, blocks: int, threads: int, addresses: Sequence[int], integers: Sequence[int]) -> None:
-            self.driver.launch(_sort_function(self.driver, name), (blocks,), threads, addresses, integers)
+            functions[name]((blocks,), threads, addresses, integers)
 
         sort.sort(launch, indices, counts, edges, results, allocate)
 
 
-@cache
-def _sort_module(driver: Driver) -> Any:
-    return driver.module(sort.source())
+@dataclass(frozen=True)
+class _Program:
+    plan: Plan
+    functions: Mapping[str, Function]
+    tuning: Tuning
 
+    def bind(self, rounds: Rounds, workers: int) -> Launcher:
+        table, addresses = [], self.plan.addresses
+        for numbers, arguments in rounds:
+            for launch in (self.plan.launches[number] for number in numbers):
+                if tasks := task_count(launch.index, launch.walks, arguments):
+                    names, scalars = launch.parameters.names, launch.parameters.scalars
+                    # Each pointer is one of the call's addresses, plus an offset if it is a workspace buffer.
+                    slots = [
+                        (addresses.index(name), 0)
+                        if name in addresses
+                        else (addresses.index(WORKSPACE), arguments[name])
+                        for name in names[: len(names) - len(scalars)]
+                    ]
+                    grid, threads = geometry(launch.columns, tasks, self.tuning)
+                    table.append(
+                        (self.functions[launch.name], grid, threads, slots, [arguments[name] for name in scalars])
+                    )
 
-@cache
-def _sort_function(driver: Driver, name: str) -> Any:
-    return driver.function(_sort_module(driver), name)
+        def run(addresses: Sequence[int]) -> None:
+            for function, grid, threads, slots, integers in table:
+                function(grid, threads, [addresses[slot] + offset for slot, offset in slots], integers)
+
+        return run

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from importlib.resources import files
 
 from ..form import EDGE
-from ..runtime import Allocate, View
+from ..runtime import Allocator, View
 from ..walk import lookup_name, offsets_name
 
 _DIGIT_BITS = 8
@@ -24,13 +25,17 @@ def source() -> str:
     return files(__package__).joinpath("sort.cu").read_text(encoding="utf-8")
 
 
+def kernel_names() -> list[str]:
+    return re.findall(r"__global__ void (\w+)", source())
+
+
 def sort(
     launch: Launch,
     indices: Mapping[str, tuple[View, int]],
     counts: Mapping[str, int],
     edges: int,
     results: Mapping[str, View],
-    allocate: Allocate,
+    allocate: Allocator,
 ) -> None:
     tile = max(_MIN_TILE, -(-edges // _MAX_TILES))
     tiles, blocks, digits = -(-edges // tile), -(-edges // _THREADS), 1 << _DIGIT_BITS
@@ -60,6 +65,5 @@ def sort(
         offsets = results[offsets_name(owner)].address
         launch("find_offsets", count // _THREADS + 1, _THREADS, (*keys, order, offsets), (count, edges))
         for name in counts:
-            if name != owner:
-                result = results[lookup_name(owner, name)].address
-                launch("reorder", blocks, _THREADS, (rows[name], dropped, order, result), (edges,))
+            result = results[lookup_name(owner, name)].address
+            launch("reorder", blocks, _THREADS, (rows[name], dropped, order, result), (edges,))

@@ -18,7 +18,7 @@ def run(capsys, *arguments):
 
 def test_check(device):
     outcomes = list(_check.check(device))
-    assert len(outcomes) == 6 and all(outcome.passed for outcome in outcomes), outcomes
+    assert len(outcomes) == 7 and all(outcome.passed for outcome in outcomes), outcomes
 
 
 def test_check_sees_one_slightly_wrong_path(capsys, monkeypatch):
@@ -30,7 +30,7 @@ def test_check_sees_one_slightly_wrong_path(capsys, monkeypatch):
     right = _check.conv_vjp
     monkeypatch.setattr(_check, "conv_vjp", wrong)
     status, output, _ = run(capsys, "check", "--device", "cpu")
-    assert status == 1 and output.count("FAILED") == 6
+    assert status == 1 and output.count("FAILED") == 7
 
 
 def test_explain(capsys):

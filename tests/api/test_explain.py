@@ -6,7 +6,6 @@ import pytest
 import gpuconv
 from gpuconv._bench.problems import problem
 from gpuconv.interop.cupy import cuda_device
-from gpuconv.interop.device import Device
 
 from ..emulator.module import Watch
 from ..oracle import sample, small
@@ -16,14 +15,12 @@ CRYSTAL = {"num_nodes": 216, "num_edges": 9592}
 
 
 @pytest.mark.parametrize("derivative", [0, 1])
-def test_workspace_is_what_a_call_allocates(device, monkeypatch, derivative):
+def test_workspace_is_what_a_call_uses(device, derivative):
     *arguments, dz = sample(small(), nodes=9, edges=1100).on(device, "float32")
-    sizes, allocate = [], Device.allocate
-    monkeypatch.setattr(Device, "allocate", lambda self, size: (sizes.append(size), allocate(self, size))[1])
     gpuconv.conv_vjp(*arguments, dz) if derivative else gpuconv.conv(*arguments)
     target = "cpu" if device.namespace is np else "sm_90"
     report = gpuconv.explain(small(), num_nodes=9, num_edges=1100, derivative=derivative, target=target)
-    assert sizes == [report.workspace_bytes]
+    assert gpuconv.workspace.stats().peak == report.workspace_bytes
     inputs = sum(array.size for array in arguments[1:4])
     assert report.floor_bytes == 4 * (inputs + dz.size + derivative * inputs) < report.bytes_moved
     assert all(kernel.name in kernel.source and kernel.name in str(report) for kernel in report.kernels)
@@ -54,6 +51,7 @@ def test_each_weight_is_loaded_once_and_coalesced(emulator, name):
         loads, loader = np.zeros(w.size, np.int32), np.zeros(w.size, np.int64)
         emulator._watch = Watch(w.data.ptr, w.data.ptr + 4 * w.size, loads.ctypes.data, loader.ctypes.data)
         call()
+        emulator.cuda.runtime.deviceSynchronize()
         emulator._watch = None
         assert (loads == 1).all()
         # Each run of 32 weights is loaded by the 32 lanes of one warp, in order.

@@ -14,25 +14,32 @@ from gpuconv.kernels.cpu import pool
 from ..oracle import assert_matches, sample, small
 
 
-def bits(case, device, threads=None):
-    return [result.tobytes() for result in case.computed(device, "float32", options=gpuconv.Options(threads=threads))]
+def bits(case, device, threads=None, **options):
+    return [
+        result.tobytes()
+        for result in case.computed(device, "float32", options=gpuconv.Options(threads=threads, **options))
+    ]
 
 
 @pytest.fixture(scope="module")
 def large():
-    return sample(problem("sevennet-0"), nodes=60, edges=5000)
+    case = sample(problem("sevennet-0"), nodes=60, edges=5000)
+    case.receivers[::4] = 17
+    return case
 
 
-def test_any_thread_count(large, monkeypatch):
+@pytest.mark.parametrize("limit", [256 << 20, 1_500_000, 500_000])
+def test_any_thread_count(large, monkeypatch, limit):
     cpu, used, run = named_device("cpu"), [], pool.run
     monkeypatch.setattr(
         pool, "run", lambda function, table, workers: (used.append(workers), run(function, table, workers))
     )
     assert_matches(large.tp, large.computed(cpu, "float32"), large.expected(), "float32")
-    serial = bits(large, cpu, 1)
+    used.clear()
+    serial = bits(large, cpu, 1, workspace_limit=limit)
     for threads in (2, 3, 7, 40):
-        assert bits(large, cpu, threads) == serial
-    assert max(used) >= 16, "too little work to reach the split by columns"
+        assert bits(large, cpu, threads, workspace_limit=limit) == serial
+    assert max(used) >= (16 if limit > 1 << 24 else 2), "too little work to reach the split by columns"
 
 
 def test_any_order_of_blocks_and_threads(cuda):
@@ -41,11 +48,23 @@ def test_any_order_of_blocks_and_threads(cuda):
     assert all(bits(case, cuda) == first for _ in range(4))
 
 
-def test_callers_on_many_threads(large):
-    cpu = named_device("cpu")
-    serial = bits(large, cpu, 1)
-    with ThreadPoolExecutor(4) as executor:
-        assert all(result == serial for result in executor.map(lambda _: bits(large, cpu, 3), range(8)))
+def test_eight_threads_share_a_product_and_a_graph(hardware, large):
+    arguments = large.on(hardware, "float32")
+
+    def call(_):
+        results = gpuconv.conv(*arguments[:-1]), *gpuconv.conv_vjp(*arguments)
+        return [hardware.to_host(result).tobytes() for result in results]
+
+    serial = bits(large, hardware, 1)
+    with ThreadPoolExecutor(8) as executor:
+        assert all(result == serial for result in executor.map(call, range(24)))
+
+
+def test_the_first_call_comes_from_new_threads(device):
+    case = sample(gpuconv.TensorProduct.channelwise("11x1o", "1o"))
+    with ThreadPoolExecutor(3) as executor:
+        for results in executor.map(case.computed, [device] * 3):
+            assert_matches(case.tp, results, case.expected())
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")

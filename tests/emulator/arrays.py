@@ -25,8 +25,8 @@ def guarded(shape, dtype, flush_with_end):
 class ndarray(np.lib.mixins.NDArrayOperatorsMixin):
     """The part of `cupy.ndarray` that gpuconv may use."""
 
-    def __init__(self, cupy, host, index):
-        self._cupy, self._host = cupy, host
+    def __init__(self, cupy, host, index, memory=None):
+        self._cupy, self._host, self._memory = cupy, host, memory
         self.device = SimpleNamespace(id=index)
         self.data = SimpleNamespace(ptr=host.ctypes.data if host.size else 0)
 
@@ -51,6 +51,7 @@ class ndarray(np.lib.mixins.NDArrayOperatorsMixin):
         self._cupy._apply(np.ndarray.__setitem__, self, key, value)
 
     def get(self):
+        self._cupy.cuda.get_current_stream().synchronize()
         return self._host.copy()
 
     def copy(self, order="C"):

@@ -1,29 +1,38 @@
-"""A stand-in for the `cupy` module, with two devices. Work runs at once, and is logged with its stream.
+"""A stand-in for the `cupy` module, with two devices, queued streams and capture. It logs what it is asked to do.
 
 test_cupy_calls.py holds every public name and signature here against the real CuPy's.
 """
 
 import itertools
+import math
 import threading
 from functools import partial
+from pathlib import Path
 from types import SimpleNamespace
 from typing import NamedTuple
 
 import numpy as np
 
 from . import arrays, module
+from .pool import Pool
+from .streams import CaptureError, Queue, Scheduler
+
+_VIEWS = (np.ndarray.__getitem__, np.ndarray.reshape, np.ndarray.ravel, np.broadcast_to)
+_IN_PLACE = (np.ndarray.__setitem__, np.ndarray.fill, np.copyto)
 
 
 class Record(NamedTuple):
     what: str
     device: int
-    stream: object
+    stream: int
     detail: object = None
 
 
 class _Current(threading.local):
-    device = 0
-    stream = None
+    def __init__(self):
+        self.device = 0
+        self.streams = {}
+        self.own_queues = {}
 
 
 class Cupy:
@@ -31,92 +40,149 @@ class Cupy:
 
     def __init__(self):
         self._current = _Current()
+        self._scheduler = Scheduler()
+        self._pool = Pool(self)
         self._turn = itertools.count()
         self._log = []
         self._watch = None
+        self._handles, self._free_handles = itertools.count(16, 16), []
+        self._null_queues = [Queue(self._scheduler, device) for device in (0, 1)]
         self.RawModule = _bound(RawModule, self)
         self.cuda = SimpleNamespace(
-            Device=_bound(Device, self),
-            Stream=_bound(Stream, self),
-            ExternalStream=_bound(ExternalStream, self),
-            Event=_bound(Event, self),
-            get_current_stream=lambda: self._current.stream or self._null,
-            runtime=SimpleNamespace(getDeviceProperties=lambda device: {"name": b"host emulator"}),
+            **{kind.__name__: _bound(kind, self) for kind in (Device, Stream, ExternalStream, Event)},
+            get_current_stream=lambda: self._current.streams.get(self._current.device) or self.cuda.Stream.null,
+            runtime=SimpleNamespace(
+                getDeviceProperties=lambda device: {"name": b"host emulator"}, deviceSynchronize=self._scheduler.drain
+            ),
+            nvrtc=Nvrtc(self),
         )
-        self._null = self.cuda.Stream(null=True)
+        self.cuda.Stream.null, self.cuda.Stream.ptds = self.cuda.Stream(null=True), self.cuda.Stream(ptds=True)
         for name in ("arange", "broadcast_to", "copyto", "matmul", "maximum", "ones_like", "sqrt"):
             setattr(self, name, partial(self._apply, getattr(np, name)))
 
     def empty(self, shape, dtype=float):
-        host = arrays.guarded(shape, dtype, flush_with_end=next(self._turn) % 2)
-        self._note("allocate", host.nbytes)
-        return self.ndarray(self, host, self._current.device)
+        memory = self._pool._malloc(math.prod(shape) * np.dtype(dtype).itemsize)
+        return self.ndarray(self, np.ndarray(shape, dtype, memory.block), self._current.device, memory)
 
     def asarray(self, a):
+        self._queue().refuse_in_capture("a copy from the host")
         array = self.empty(a.shape, a.dtype)
-        array._host[...] = a
+        self._queue().put(partial(np.copyto, array._host, a.copy()))
         return array
 
     def get_default_memory_pool(self):
-        # A pool that never reuses a block.
-        def sizes():
-            return sum(record.detail for record in self._log if record.what == "allocate")
+        return self._pool
 
-        return SimpleNamespace(free_all_blocks=lambda: None, total_bytes=sizes)
+    def _queue(self):
+        return self.cuda.get_current_stream()._queue()
 
     def _note(self, what, detail=None):
-        self._log.append(Record(what, self._current.device, self.cuda.get_current_stream(), detail))
+        self._log.append(Record(what, self._current.device, self.cuda.get_current_stream().ptr, detail))
 
     def _apply(self, function, *args, **kwargs):
-        """Run a NumPy function on device arrays."""
+        """Queue a NumPy function on device arrays. Views are made at once."""
 
-        def host(value):
-            assert not isinstance(value, np.ndarray), "a NumPy array in a CuPy call"
-            return value._host if isinstance(value, self.ndarray) else value
+        def given(convert):
+            def one(value):
+                assert not isinstance(value, np.ndarray), "a NumPy array in a CuPy call"
+                return convert(value._host) if isinstance(value, self.ndarray) else value
 
-        result = function(*map(host, args), **{name: host(value) for name, value in kwargs.items()})
-        if result is None:
-            return None
-        for value in args:
-            if isinstance(value, self.ndarray) and result.base is not None and result.base is value._host.base:
-                return self.ndarray(self, result, value.device.id)
-        return self.asarray(result)
+            return partial(function, *map(one, args), **{name: one(value) for name, value in kwargs.items()})
+
+        call = given(lambda host: host)
+        if function in _IN_PLACE or "out" in kwargs:
+            self._queue().put(call)
+            return kwargs.get("out")
+        if function in _VIEWS and not any(isinstance(value, self.ndarray) for value in args[1:]):
+            view = call()
+            if isinstance(view, np.ndarray) and (view.size == 0 or np.may_share_memory(view, args[0]._host)):
+                return self.ndarray(self, view, args[0].device.id, args[0]._memory)
+        with np.errstate(all="ignore"):
+            like = given(np.zeros_like)()
+        result = self.empty(like.shape, like.dtype)
+        self._queue().put(lambda target=result._host: np.copyto(target, call()))
+        return result
 
 
 def _bound(kind, cupy):
     return type(kind.__name__, (kind,), {"_cupy": cupy})
 
 
-class _Scope:
-    def __enter__(self):
-        self._previous = getattr(self._cupy._current, self._field)
-        setattr(self._cupy._current, self._field, self._value)
-        return self
-
-    def __exit__(self, *args):
-        setattr(self._cupy._current, self._field, self._previous)
-
-
-class Device(_Scope):
-    _field = "device"
+class Device:
+    compute_capability = "90"
 
     def __init__(self, device=None):
         assert device in (0, 1)
-        self._value = device
+        self._index = device
+
+    def __enter__(self):
+        self._previous, self._cupy._current.device = self._cupy._current.device, self._index
+        return self
+
+    def __exit__(self, *args):
+        self._cupy._current.device = self._previous
 
 
-class Stream(_Scope):
-    _field = "stream"
+class Stream:
+    def __init__(self, null=False, non_blocking=False, ptds=False):
+        cupy = self._cupy
+        self.device_id, self.ptr, self._own = -1, 2 * ptds, None
+        self._previous = {}
+        if not (null or ptds):
+            # The handle of the stream that was destroyed last comes back first.
+            self.device_id, self._own = cupy._current.device, Queue(cupy._scheduler, cupy._current.device)
+            self.ptr = cupy._free_handles.pop() if cupy._free_handles else next(cupy._handles)
 
-    def __init__(self, null=False, non_blocking=False):
-        self._value = self
-        self.device_id = -1 if null else self._cupy._current.device
+    def __del__(self):
+        if self._own:
+            self._cupy._free_handles.append(self.ptr)
+
+    def _queue(self):
+        cupy, device = self._cupy, self._cupy._current.device
+        if self.ptr == 2:
+            return cupy._current.own_queues.setdefault(device, Queue(cupy._scheduler, device))
+        return self._own or cupy._null_queues[device]
+
+    def __enter__(self):
+        current = self._cupy._current
+        assert self.device_id in (-1, current.device)
+        self._previous.setdefault(threading.get_ident(), []).append(current.streams.get(current.device))
+        current.streams[current.device] = self
+        return self
+
+    def __exit__(self, *args):
+        self._cupy._current.streams[self._cupy._current.device] = self._previous[threading.get_ident()].pop()
 
     def wait_event(self, event):
-        self._cupy._note("wait", event._stream)
+        if event._point is None or self._queue().capture is not None:
+            raise CaptureError("a dependency across the boundary of a capture")
+        self._cupy._note("wait")
+        self._queue().put(event._point)
 
     def synchronize(self):
+        self._queue().refuse_in_capture("a synchronisation")
         self._cupy._note("synchronize")
+        self._cupy._scheduler.run_until(self._queue().end())
+
+    def is_capturing(self):
+        assert self.ptr, "this can raise on the legacy stream"
+        return self._queue().capture is not None
+
+    def begin_capture(self):
+        self._queue().capture = []
+
+    def end_capture(self):
+        operations, self._queue().capture = self._queue().capture, None
+        return Graph(self._cupy, operations)
+
+
+class Graph:
+    def __init__(self, cupy, operations):
+        self._cupy, self._operations = cupy, operations
+
+    def launch(self, stream=None):
+        for operation in self._operations:
+            (stream._queue() if stream else self._cupy._queue()).put(operation)
 
 
 class ExternalStream:
@@ -126,26 +192,74 @@ class ExternalStream:
 
 class Event:
     def __init__(self, block=False, disable_timing=False):
-        self._stream = None
+        self._point = None
 
     def record(self, stream=None):
-        self._stream = stream
+        queue = stream._queue()
+        assert queue.device == self._cupy._current.device
+        self._point = queue.end() if queue.capture is None else None
+
+    @property
+    def done(self):
+        self._cupy._note("query")
+        return self._point.reached
+
+    def synchronize(self):
+        self._cupy._note("synchronize")
+        self._cupy._scheduler.run_until(self._point)
+
+
+class Nvrtc:
+    """Its "cubin" is the source, which g++ compiles at the first launch."""
+
+    NVRTCError = RuntimeError
+
+    def __init__(self, cupy):
+        self._cupy = cupy
+
+    def getVersion(self):
+        return 0, 0
+
+    def getSupportedArchs(self):
+        return 80, 90
+
+    def createProgram(self, src, name, headers, include_names):
+        return src
+
+    def compileProgram(self, prog, options):
+        self._cupy._note("compile", options)
+
+    def getCUBIN(self, prog):
+        return prog.encode()
+
+    getPTX = getCUBIN
+
+    def getProgramLog(self, prog):
+        return ""
+
+    def destroyProgram(self, prog):
+        pass
 
 
 class RawModule:
-    def __init__(self, code=None, *, options=()):
-        assert isinstance(options, tuple)
-        self._code = code
+    def __init__(self, code=None, *, path=None):
+        self._cupy._queue().refuse_in_capture("loading a module")
+        self._cupy._note("load")
+        content = Path(path).read_text()
+        assert content.endswith("\0"), "the last byte is missing"
+        self._code = content[:-1]
 
     def get_function(self, name):
-        return RawKernel(self._cupy, self._code, name)
+        return RawKernel(self._cupy, self._code, name, self._cupy._current.device)
 
 
 class RawKernel:
     def __init__(self, *parts):
-        self._cupy, self._code, self._name = parts
+        self._cupy, self._code, self._name, self._device = parts
 
     def __call__(self, grid, block, args):
-        self._cupy._note("launch", self._name)
-        order = module.ORDERS[next(self._cupy._turn) % len(module.ORDERS)]
-        module.launch(self._code, self._name, grid, block, args, order, self._cupy._watch)
+        cupy = self._cupy
+        assert cupy._current.device == cupy._queue().device == self._device
+        cupy._note("launch", self._name)
+        order = module.ORDERS[next(cupy._turn) % len(module.ORDERS)]
+        cupy._queue().put(partial(module.launch, self._code, self._name, grid, block, args, order, cupy._watch))

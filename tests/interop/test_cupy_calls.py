@@ -2,7 +2,7 @@
 
 import inspect
 import re
-from pathlib import Path
+import weakref
 
 import cupy
 import pytest
@@ -35,11 +35,16 @@ def test_every_name_exists(emulator):
         (emulator.get_default_memory_pool(), cupy.cuda.MemoryPool),
         (emulator.cuda.Stream, cupy.cuda.Stream),
         (emulator.cuda.Event, cupy.cuda.Event),
+        (emulator.cuda.nvrtc, cupy.cuda.nvrtc),
+        (emulator.cuda.Device, cupy.cuda.Device),
+        (stand_in.Graph, cupy.cuda.Graph),
         (emulator.RawModule, cupy.RawModule),
     ]
     for ours, real in pairs:
         assert public(ours) and set(public(ours)) <= set(public(real))
-    assert cupy.cuda.Stream.null.device_id == emulator.cuda.get_current_stream().device_id
+    for name in ("null", "ptds"):
+        ours, real = getattr(emulator.cuda.Stream, name), getattr(cupy.cuda.Stream, name)
+        assert (ours.ptr, ours.device_id) == (real.ptr, real.device_id) and weakref.ref(real)() is real
 
 
 @pytest.mark.parametrize(
@@ -55,6 +60,10 @@ def test_every_name_exists(emulator):
         "cuda.Event",
         "cuda.Event.record",
         "cuda.runtime.getDeviceProperties",
+        "cuda.nvrtc.createProgram",
+        "cuda.nvrtc.compileProgram",
+        "cuda.nvrtc.getCUBIN",
+        "cuda.nvrtc.getPTX",
         "ndarray.copy",
         "ndarray.fill",
         "ndarray.astype",
@@ -70,7 +79,3 @@ def test_every_parameter_exists_in_that_order(emulator, path):
 
 def test_the_launch_takes_the_same_arguments():
     assert parameters(stand_in.RawKernel.__call__) == parameters(cupy.RawKernel.__call__)[:3]
-
-
-def test_cupy_adds_the_option_that_the_nvrtc_check_assumes():
-    assert "options += ('-ftz=true',)" in Path(cupy.cuda.compiler.__file__).read_text()

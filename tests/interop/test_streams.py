@@ -20,14 +20,14 @@ def test_everything_is_sent_to_one_stream_after_the_graph_is_built(emulator, by_
     first, second = emulator.cuda.Stream(), emulator.cuda.Stream()
     with first:
         arguments = sample(small()).on(cuda_device(emulator, 0), check=False)
-    assert {record.stream for record in emulator._log} == {first}
+    assert {record.stream for record in emulator._log} == {first.ptr}
+    assert "synchronize" not in {record.what for record in emulator._log}
     emulator._log.clear()
     with first if by_argument else second:
         gpuconv.conv_vjp(*arguments, stream=second if by_argument else None)
-    assert {record.stream for record in emulator._log} == {second}
-    ordered = [record for record in emulator._log if record.what != "allocate"]
-    assert (ordered[0].what, ordered[0].detail) == ("wait", first)
-    assert {record.what for record in ordered[1:]} == {"launch"}
+    assert {record.stream for record in emulator._log} == {second.ptr}
+    ordered = [record.what for record in emulator._log if record.what in ("wait", "launch", "synchronize")]
+    assert ordered[0] == "wait" and set(ordered[1:]) == {"launch"}
 
 
 def test_arrays_on_another_device(emulator):
@@ -36,7 +36,8 @@ def test_arrays_on_another_device(emulator):
         tp, x, y, w, graph, _ = case.on(other)
     z = gpuconv.conv(tp, x, y, w, graph)
     assert z.device.id == 1 and {record.device for record in emulator._log} == {1}
-    np.testing.assert_allclose(z.get(), case.expected()[0], rtol=0, atol=1e-12)
+    with other.active():
+        np.testing.assert_allclose(z.get(), case.expected()[0], rtol=0, atol=1e-12)
     with pytest.raises(TypeError, match="y is a CuPy array on device 0; expected a CuPy array on device 1, as x is"):
         gpuconv.conv(tp, x, emulator.asarray(case.y), w, graph)
     with pytest.raises(ValueError, match="stream is on device 0; expected the arrays' device 1"):

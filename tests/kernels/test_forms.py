@@ -1,5 +1,7 @@
 """Forms beyond the convolution: repeated and looked-up operands, and higher derivatives."""
 
+import re
+
 import numpy as np
 import pytest
 import torch
@@ -7,40 +9,41 @@ import torch
 import gpuconv
 from gpuconv._graph import sort_edges
 from gpuconv._lowering import backward_form, forward_form
+from gpuconv.kernels.cache import Problem
+from gpuconv.kernels.call import Call
 from gpuconv.kernels.evaluate import evaluate
 from gpuconv.kernels.form import Form, Operand, Path, Segment, Slot, jvp, partials, vjp
-from gpuconv.kernels.runtime import execute
+from gpuconv.kernels.storage import partial_name
 
 from ..oracle import module_of, sample
 
-COUNTS = {"edge": 600, "sender": 6, "receiver": 5, "species": 3}
+COUNTS = {"edge": 1300, "sender": 6, "receiver": 5, "species": 3}
 CHANNELS = 37
 
 
-def compute(device, form, values, indices, counts):
+def compute(device, form, values, indices, counts, limit):
     counts = {name: counts[name] for name in ("edge", *indices)}
-    lookups = sort_edges(
-        device, {name: device.from_host(i) for name, i in indices.items()}, {n: counts[n] for n in indices}
-    )
-    outputs = {
-        name: device.from_host(np.full((counts[form[name].index], form[name].width), np.nan)) for name in form.wanted
-    }
-    execute(
-        device.runtime,
-        form,
-        8,
-        inputs={name: device.view(device.from_host(values[name])) for name in form.inputs},
-        outputs={name: device.view(array) for name, array in outputs.items()},
-        owners=tuple(indices),
-        lookups=lookups,
-        counts=counts,
-        allocate=device.allocate,
-    )
-    return {name: device.to_host(array) for name, array in outputs.items()}
+    shapes = {name: (counts[form[name].index], form[name].width) for name in form.wanted}
+    arrays = {name: values[name] for name in form.inputs}
+    arrays |= {partial_name(name): np.full(shape, np.nan) for name, shape in shapes.items()}
+    views = {name: device.view(device.from_host(array)) for name, array in arrays.items()}
+    problem = Problem(repr(form), tuple(indices), 8, lambda: form)
+    strides = {name: view.stride for name, view in views.items()}
+    call = Call(device.runtime, problem, counts, strides, limit=limit, threads=None)
+    with device.active() as queue:
+        given = {name: device.from_host(index) for name, index in indices.items()}
+        views |= sort_edges(device, queue, given, {name: counts[name] for name in indices})
+        call(queue, [views[name].address for name in (*call.plan.inputs, *call.plan.outputs, *call.plan.lookups)])
+    return {name: device.to_host(views[partial_name(name)].owner) for name in form.wanted}
 
 
-def assert_both_agree(device, form, values, indices, counts, expected):
-    for results in (compute(device, form, values, indices, counts), evaluate(form, values, indices, counts)):
+def assert_all_agree(device, form, values, indices, counts, expected):
+    """With no limit, with the tightest one, and by the plain evaluator."""
+    with pytest.raises(ValueError, match="at least") as refusal:
+        compute(device, form, values, indices, counts, -1)
+    limits = None, int(re.search(r"at least (\d+)", str(refusal.value))[1])
+    found = [compute(device, form, values, indices, counts, limit) for limit in limits]
+    for results in (*found, evaluate(form, values, indices, counts)):
         for name, right in zip(form.wanted, expected, strict=True):
             right = right.detach().numpy()
             np.testing.assert_allclose(results[name], right, rtol=0, atol=1e-12 * np.abs(right).max(), err_msg=name)
@@ -72,7 +75,7 @@ def cubic():
 def test_repeated_and_looked_up_operands(device, cubic, wanted):
     form, values, indices, leaves, scalar = cubic
     expected = torch.autograd.grad(scalar, [leaves[name] for name in wanted])
-    assert_both_agree(device, partials(form, wanted), values, indices, COUNTS, expected)
+    assert_all_agree(device, partials(form, wanted), values, indices, COUNTS, expected)
 
 
 def test_derivatives_of_a_repeated_operand(device, cubic):
@@ -81,8 +84,8 @@ def test_derivatives_of_a_repeated_operand(device, cubic):
     along = (by_x * leaves["dx"]).sum() + (by_t * leaves["dt"]).sum()
     by_x, by_g, by_z = torch.autograd.grad(along, [leaves[name] for name in "xgz"])
     directions = {"x": "dx", "t": "dt"}
-    assert_both_agree(device, vjp(partials(form, "xt"), directions, "xg"), values, indices, COUNTS, [by_x, by_g])
-    assert_both_agree(device, jvp(partials(form, "z"), directions), values, indices, COUNTS, [by_z])
+    assert_all_agree(device, vjp(partials(form, "xt"), directions, "xg"), values, indices, COUNTS, [by_x, by_g])
+    assert_all_agree(device, jvp(partials(form, "z"), directions), values, indices, COUNTS, [by_z])
 
 
 def test_second_derivative_of_the_convolution(device):
@@ -96,7 +99,7 @@ def test_second_derivative_of_the_convolution(device):
         backward_form(tp._product, ("x", "y", "w")), {name: f"dd{name}" for name in "xyw"}, ("x", "y", "w", "dz")
     )
     indices, counts = {"receiver": case.receivers, "sender": case.senders}, {"edge": 60, "sender": 7, "receiver": 7}
-    assert_both_agree(device, form, values, indices, counts, expected)
+    assert_all_agree(device, form, values, indices, counts, expected)
 
 
 def test_only_plain_names_reach_generated_code():

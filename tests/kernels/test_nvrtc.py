@@ -1,5 +1,8 @@
 """NVRTC compiles the CUDA text with no spills and no stack frame."""
 
+import struct
+
+import cupy
 import pytest
 
 import gpuconv
@@ -7,13 +10,22 @@ from gpuconv._bench import problems
 from gpuconv._lowering import forward_form
 from gpuconv.kernels import tuning
 from gpuconv.kernels.cuda import sort
-from gpuconv.kernels.cuda.driver import resources
 from gpuconv.kernels.cuda.emit import emit
-from gpuconv.kernels.plan import make_plan
+from gpuconv.kernels.cuda.nvrtc import build
+from gpuconv.kernels.planner import make_plan
 
 from ..oracle import DTYPES, random_product
 
 ARCHITECTURES = ["sm_80", "sm_90"]
+
+
+def resources(source, target):
+    code, found = build(cupy, source, target)
+    # An ELF file ends with one of its two tables, so this holds only if no byte was lost.
+    programs, sections = struct.unpack_from("<QQ", code, 32)
+    program_size, program_count, section_size, section_count = struct.unpack_from("<4H", code, 54)
+    assert len(code) == max(programs + program_size * program_count, sections + section_size * section_count)
+    return found
 
 
 def assert_in_registers(kernels):
@@ -51,7 +63,7 @@ def test_random_products(seed, derivative):
 @pytest.mark.parametrize("target", ARCHITECTURES)
 def test_the_sort_and_the_product_with_no_graph(target):
     form = forward_form(problems.problem("mace-large")._product, ("x_row", "edge", "edge", "edge"))
-    for source in (sort.source(), emit(make_plan(form, (), tuning.CUDA, 4).kernels, 4, tuning.CUDA)):
+    for source in (sort.source(), emit(make_plan(form, (), tuning.CUDA, 4)[1], 4, tuning.CUDA)):
         found = resources(source, target)
         assert len(found) == source.count("__global__")
         assert_in_registers(found.values())

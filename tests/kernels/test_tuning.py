@@ -30,8 +30,8 @@ def test_every_vector_width(retuned, constants, without, dtype):
 @pytest.mark.parametrize(
     "changes",
     [
-        {"hoist": False, "prefetch": 0, "column_tile": 16, "warps_per_block": 1},
-        {"live_values": 12, "column_tile": 1, "warps_per_block": 8},
+        {"hoist": False, "prefetch": 0, "columns_abreast": 16, "warps_per_block": 1},
+        {"live_values": 12, "columns_abreast": 1, "warps_per_block": 8},
         {"min_columns": 1, "live_values": 200},
     ],
     ids=str,

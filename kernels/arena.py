@@ -1,0 +1,168 @@
+"""A Plan's last pass: given a call's sizes, choose tiles and pack all buffers into one arena."""
+
+from __future__ import annotations
+
+from bisect import bisect_right
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import NamedTuple
+
+from .form import EDGE
+from .ir import PARTS, count_of
+from .plan import Allocate, EachTile, Free, Plan, launches_of
+from .tiles import CUT, cut_count, ring_rows, tile_arguments
+
+ALIGNMENT = 256
+
+# Private copies of scattered outputs may take this share of the per-edge operands' memory,
+_PARTS_SHARE = 1 / 8
+# and each copy has to serve this many edges to be worth zeroing and summing.
+_EDGES_PER_PART = 256
+# Threads' own rows may take this share of the limit.
+_WORKERS_SHARE = 1 / 8
+_MOST_WORKERS = 1024
+# Before tiles get shorter than this, the call gives up buffers that only make it faster.
+_GOOD_TILE = 64 * CUT
+# What a call tries until one fits: (lean, the shortest tile, the workers' share).
+_FALLBACKS = ((False, _GOOD_TILE, _WORKERS_SHARE), (True, CUT, _WORKERS_SHARE), (True, CUT, 0), (False, CUT, 0))
+
+
+class Block(NamedTuple):
+    """A buffer that is live from launch `first` up to, and not including, launch `end`."""
+
+    name: str
+    size: int
+    first: int
+    end: int
+    offset: int = 0
+
+
+@dataclass(frozen=True)
+class Arena:
+    """One call's scratch, `size` bytes in all."""
+
+    plan: Plan
+    blocks: tuple[Block, ...]
+    size: int
+    counts: Mapping[str, int]
+    parts: int
+    workers: int
+    tile: int
+    lean: bool = False
+    wanted_parts: int = 1
+    """What `parts` would be with no limit."""
+
+    @property
+    def traffic(self) -> int:
+        """The bytes that are written to it, if no row is long."""
+        edges = self.counts[EDGE]
+        sizes = zip(self.plan.buffers, self.blocks, strict=True)
+        return sum({"ring": b.row_bytes * edges, "cut": 0}.get(b.rows, block.size) for b, block in sizes)
+
+    @property
+    def tiles(self) -> int:
+        return -(-self.counts[EDGE] // self.tile)
+
+    def rounds(self) -> Iterator[tuple[range, dict[str, int]]]:
+        """Runs of the Plan's launches, in order, each with its integer arguments."""
+        fixed = {count_of(index).text: count for index, count in self.counts.items()} | {PARTS.text: self.parts}
+        edges = self.counts[EDGE]
+        first = end = begin = 0
+        for step in self.plan.steps:
+            start, end = end, end + len(launches_of(step))
+            if isinstance(step, EachTile):
+                for following in range(0, edges, self.tile):
+                    if following != begin:
+                        yield range(first, end if following else start), fixed | tile_arguments(edges, self.tile, begin)
+                        first, begin = start, following
+        yield range(first, end), fixed | tile_arguments(edges, self.tile, begin)
+
+
+def pack(blocks: Sequence[Block]) -> tuple[list[Block], int]:
+    """Give each block the lowest offset that is free all its life. Returns them, in order, and the arena's size."""
+    orders: list[Callable[[Block], tuple[int, int]]] = [
+        lambda block: (-block.size, block.first),
+        lambda block: (block.first - block.end, -block.size),
+        lambda block: (block.size * (block.first - block.end), block.first),
+    ]
+    attempts = []
+    for order in orders:
+        placed: list[Block] = []
+        for block in sorted(blocks, key=order):
+            offset = 0
+            for start, end in sorted(
+                (b.offset, b.offset + b.size) for b in placed if b.first < block.end and block.first < b.end
+            ):
+                if offset + block.size <= start:
+                    break
+                offset = max(offset, end + -end % ALIGNMENT)
+            placed.append(block._replace(offset=offset))
+        by_name = {block.name: block for block in placed}
+        attempts.append(
+            ([by_name[block.name] for block in blocks], max((b.offset + b.size for b in placed), default=0))
+        )
+    return min(attempts, key=lambda attempt: attempt[1])
+
+
+def _lay_out(plan: Plan, counts: Mapping[str, int], parts: int, workers: int, tile: int) -> Arena:
+    edges = counts[EDGE]
+    blocks: dict[str, Block] = {}
+    done = 0
+    for step in plan.steps:
+        done += len(launches_of(step))
+        if isinstance(step, Allocate):
+            rows = {
+                "index": counts[step.index],
+                "part": counts[step.index] * parts,
+                "worker": workers,
+                "ring": ring_rows(edges, tile),
+                "cut": cut_count(edges, min(tile, edges)),
+            }
+            blocks[step.name] = Block(step.name, rows[step.rows] * step.row_bytes, done, done)
+        elif isinstance(step, Free):
+            blocks[step.name] = blocks[step.name]._replace(end=done)
+    placed, size = pack(list(blocks.values()))
+    return Arena(plan, tuple(placed), size, counts, parts, workers, tile)
+
+
+def _parts_to_try(plan: Plan, counts: Mapping[str, int]) -> list[int]:
+    """How many private copies scattered outputs could have, from best to worst."""
+    copy = sum(buffer.row_bytes * counts[buffer.index] for buffer in plan.buffers if buffer.rows == "part")
+    affordable = int(_PARTS_SHARE * plan.edge_bytes * counts[EDGE]) // copy if copy else 1
+    most = max(1, min(plan.most_parts, affordable, counts[EDGE] // _EDGES_PER_PART))
+    return [1 << power for power in reversed(range(most.bit_length()))]
+
+
+def fit(plan_for: Callable[[bool], Plan], counts: Mapping[str, int], limit: int | None, threads: int) -> Arena:
+    """The fastest layout within `limit` bytes. `plan_for(True)` is the lean Plan, with no node-sized buffers.
+
+    The Plan, the parts and the tile decide the bits, so they are chosen with no regard to `threads`.
+    """
+    whole = -(-counts[EDGE] // CUT) * CUT
+    wanted_parts = _parts_to_try(plan_for(False), counts)[0]
+    if limit is None:
+        return _lay_out(plan_for(False), counts, wanted_parts, threads, whole)
+    least = []
+    for lean, shortest, share in _FALLBACKS:
+        plan = plan_for(lean)
+        per_worker = sum(buffer.row_bytes for buffer in plan.buffers if buffer.rows == "worker")
+        workers = max(1, min(_MOST_WORKERS, int(share * limit) // per_worker)) if per_worker else _MOST_WORKERS
+        for parts in _parts_to_try(plan, counts):
+            arena = _longest_tile(partial(_lay_out, plan, counts, parts, workers), min(shortest, whole), whole, limit)
+            if arena.size > limit:
+                least.append(arena.size)
+                continue
+            if threads < workers:
+                fewer = _lay_out(plan, counts, parts, threads, arena.tile)
+                arena = fewer if fewer.size <= arena.size else replace(arena, workers=threads)
+            return replace(arena, lean=lean, wanted_parts=wanted_parts)
+    raise ValueError(f"workspace_limit is {limit}; expected at least {min(least)} bytes, the minimum for this call")
+
+
+def _longest_tile(lay_out: Callable[[int], Arena], shortest: int, longest: int, limit: int) -> Arena:
+    """The layout with the longest tile that fits, or with the shortest if none does."""
+    if (arena := lay_out(longest)).size <= limit or (arena := lay_out(shortest)).size > limit:
+        return arena
+    tiles = range(shortest, longest, CUT)
+    return lay_out(tiles[bisect_right(tiles, limit, lo=1, key=lambda tile: lay_out(tile).size) - 1])

@@ -1,0 +1,87 @@
+"""The kernel cache: Plans and loaded code in memory, above the disk cache."""
+
+from __future__ import annotations
+
+import os
+import pickle
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
+
+from . import disk
+from .form import Form
+from .ir import Kernel
+from .plan import Plan
+from .planner import make_plan
+from .runtime import Program, Runtime
+from .tuning import Tuning
+
+_MOST_PROGRAMS = 256
+
+
+@dataclass(frozen=True)
+class Problem:
+    """A Form, known by a text that determines it. The Form is built only if no cache knows the text."""
+
+    text: str
+    owners: tuple[str, ...]
+    itemsize: int
+    form: Callable[[], Form] = field(compare=False, repr=False)
+
+
+class NotCompiledError(RuntimeError):
+    def __init__(self) -> None:
+        super().__init__(
+            "a kernel is not loaded yet, and cannot be during a stream capture: "
+            "call gpuconv.precompile with the same tp, dtype, device and wrt before the capture"
+        )
+
+
+@lru_cache(maxsize=4)
+def generate(problem: Problem, tuning: Tuning) -> tuple[Plan, list[Kernel]]:
+    return make_plan(problem.form(), problem.owners, tuning, problem.itemsize)
+
+
+@lru_cache(maxsize=2 * _MOST_PROGRAMS)
+def plan(problem: Problem, tuning: Tuning, lean: bool) -> Plan:
+    tuning = replace(tuning, lean=lean)
+    stored = disk.cached(f"plan {problem} {tuning}", lambda: pickle.dumps(generate(problem, tuning)[0]))
+    return pickle.loads(stored)  # type: ignore[no-any-return]
+
+
+_programs: dict[tuple[Runtime, Problem, bool], Program] = {}
+_compiling = threading.Lock()
+
+
+def _reset_lock() -> None:
+    global _compiling
+    _compiling = threading.Lock()
+
+
+if hasattr(os, "register_at_fork"):
+    # A fork waits for a compilation: the child would inherit LLVM in the middle of it.
+    os.register_at_fork(
+        before=lambda: _compiling.acquire(), after_in_parent=lambda: _compiling.release(), after_in_child=_reset_lock
+    )
+
+
+def program(runtime: Runtime, problem: Problem, lean: bool, *, capturing: bool = False) -> Program:
+    """The loaded code. A runtime is one device, so the key holds the device's type and index."""
+    key = runtime, problem, lean
+    with _compiling:
+        found = _programs.pop(key, None)
+        if found is None:
+            if capturing:
+                raise NotCompiledError
+            tuning = replace(runtime.tuning, lean=lean)
+            steps = plan(problem, runtime.tuning, lean)
+            code = disk.cached(
+                f"code {problem} {tuning} {runtime.compiler()}",
+                lambda: runtime.compile(steps, generate(problem, tuning)[1], problem.itemsize),
+            )
+            found = runtime.load(steps, code)
+        _programs[key] = found
+        if len(_programs) > _MOST_PROGRAMS:
+            del _programs[next(iter(_programs))]
+        return found

@@ -1,0 +1,46 @@
+"""A thread, as the queue that CPU work runs in."""
+
+from __future__ import annotations
+
+import threading
+
+from ..runtime import Mark, View
+from . import memory
+
+
+class _Lifetime:
+    """Dies with the thread's local storage."""
+
+
+class ThreadQueue:
+    """Calls are done when they return, so there is nothing to order. It is its own context manager."""
+
+    capturing = False
+
+    def __init__(self) -> None:
+        self.key = ("cpu", threading.get_ident())
+        self.owner = _Lifetime()
+
+    def __enter__(self) -> ThreadQueue:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        pass
+
+    def allocate(self, size: int) -> View:
+        block = memory.allocate(size)
+        return View(memory.address(block), 0, block)
+
+    def record(self) -> None:
+        pass
+
+    def wait(self, mark: Mark) -> None:
+        mark.synchronize()
+
+
+class _PerThread(threading.local):
+    def __init__(self) -> None:
+        self.queue = ThreadQueue()
+
+
+CURRENT = _PerThread()

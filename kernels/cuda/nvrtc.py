@@ -1,0 +1,49 @@
+"""Compiles CUDA source with the NVRTC that CuPy binds. It needs no GPU or driver."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+# Subnormals are flushed, as in all of CuPy's own kernels.
+_OPTIONS = ("--std=c++17", "-ftz=true")
+
+
+@dataclass(frozen=True)
+class Resources:
+    """What ptxas reports of one kernel."""
+
+    registers: int
+    spill_bytes: int
+    stack_bytes: int
+
+
+def version(cupy: Any) -> str:
+    return f"NVRTC {cupy.cuda.nvrtc.getVersion()} {_OPTIONS}"
+
+
+def target(cupy: Any, architecture: int) -> str:
+    """A card that is newer than NVRTC gets PTX, which its driver compiles."""
+    known = cupy.cuda.nvrtc.getSupportedArchs()
+    return f"compute_{max(known)}" if architecture > max(known) else f"sm_{architecture}"
+
+
+def build(cupy: Any, source: str, target: str) -> tuple[bytes, dict[str, Resources]]:
+    nvrtc = cupy.cuda.nvrtc
+    program = nvrtc.createProgram(source, "gpuconv.cu", [], [])
+    try:
+        try:
+            nvrtc.compileProgram(program, [*_OPTIONS, f"-arch={target}", "--ptxas-options=-v"])
+        except nvrtc.NVRTCError as error:
+            raise RuntimeError(f"NVRTC cannot compile for {target}: {nvrtc.getProgramLog(program)}") from error
+        # CuPy drops the last byte of both, which is a NUL.
+        code = (nvrtc.getCUBIN if target.startswith("sm_") else nvrtc.getPTX)(program) + b"\0"
+        log = nvrtc.getProgramLog(program)
+    finally:
+        nvrtc.destroyProgram(program)
+    pattern = r"properties for (\w+)\s.*?(\d+) bytes stack frame, (\d+) bytes spill stores.*?Used (\d+) registers"
+    return code, {
+        name: Resources(int(registers), int(spill), int(stack))
+        for name, stack, spill, registers in re.findall(pattern, log, re.DOTALL)
+    }

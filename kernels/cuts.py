@@ -1,0 +1,98 @@
+"""The kernels that look after the later pieces of long rows."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from .ir import (
+    COLUMN,
+    COLUMN_END,
+    CUTS,
+    ROW,
+    TASK,
+    Branch,
+    For,
+    If,
+    Kernel,
+    Let,
+    Load,
+    Lookup,
+    Name,
+    Pointer,
+    Set,
+    Statement,
+    Store,
+    count_of,
+    op,
+)
+from .moves import STEP, clear, on_lanes
+from .placement import Placed
+from .schedule import Schedule
+from .tiles import BEGIN, CUT, TILE_END, at_cut, is_cut
+from .walk import offsets_name
+
+# Sums that one owner carries side by side, which hides the latency of their loads.
+_SIDE_BY_SIDE = 8
+
+
+def choose_targets(plan: Schedule, partials: Sequence[Placed]) -> list[Statement]:
+    """Point each `target` at the row's result, or at the piece's own row of the workspace."""
+    number = TASK - count_of(plan.owner)
+    return [
+        Branch(
+            placed.target.name,
+            is_cut(plan.owner),
+            (cuts.name, cuts.row(number)),
+            (placed.sink.name, placed.sink.row(ROW)),
+        )
+        for placed in partials
+        if (cuts := placed.cuts)
+    ]
+
+
+def clear_cuts(plan: Schedule, partials: Sequence[Placed]) -> Kernel | None:
+    """Zero the pieces' rows of the outputs that are only added to."""
+    buffers = [placed.cuts for placed in partials if placed.cuts and placed.zeroed and not placed.staged]
+    body = [clear(plan, cuts, TASK) for cuts in buffers]
+    return Kernel("clear_cuts", CUTS, 1, body, frozenset(cuts.name for cuts in buffers), 0) if buffers else None
+
+
+def add_cuts(plan: Schedule, partials: Sequence[Placed]) -> Kernel | None:
+    """Add each row's later pieces in this tile to its result: in order, in float64, by the first of them."""
+    offsets = offsets_name(plan.owner)
+    last, piece = Name("last_piece"), Name("piece")
+    sums: list[Statement] = []
+    columns, writes = 0, set()
+    for placed in partials:
+        if not (placed.cuts and placed.sink.width):
+            continue
+        count = math.gcd(placed.sink.width, _SIDE_BY_SIDE)
+        channels = placed.sink.width // count
+        lanes = plan.tuning.lanes(channels, plan.itemsize)
+        values = tuple((n * channels, Name(f"value{n}", real=True)) for n in range(count))
+        totals = [Name(f"total{n}", real=True, wide=True) for n in range(count)]
+        pairs = [(total, op("widen", value)) for total, (_, value) in zip(totals, values, strict=True)]
+        add: list[Statement] = [
+            Pointer("source", placed.cuts.name, STEP * lanes + placed.cuts.row(piece)),
+            Load("source", 1, values),
+            *(Set(total, total + value) for total, value in pairs),
+        ]
+        body: list[Statement] = [
+            Pointer("target", placed.sink.name, STEP * lanes + placed.sink.row(ROW)),
+            Load("target", 1, values),
+            *(Let(total, value, mutable=True) for total, value in pairs),
+            For(piece, TASK, last, add),
+            Store("target", 1, tuple((at, op("narrow", total)) for (at, _), total in zip(values, totals, strict=True))),
+        ]
+        steps = -(-channels // lanes)
+        own = op("max", COLUMN - columns, 0), op("min", COLUMN_END - columns, steps)
+        sums.append(For(STEP, *own, [on_lanes(channels, lanes, body)]))
+        columns += steps
+        writes.add(placed.sink.name)
+    end = op("min", Lookup(offsets, ROW + 1), TILE_END)
+    # The row's first piece in this tile is the tile's first, or has none of the row's CUT before it.
+    leads = op("lt", op("min", TASK * (2 * CUT), BEGIN - Lookup(offsets, ROW)), 2 * CUT)
+    rest: list[Statement] = [Let(last, TASK + op("div", end - BEGIN + (CUT - 1), CUT)), If(leads, sums)]
+    statements = [Let(ROW, 0, mutable=True), Let(BEGIN, 0, mutable=True), *at_cut(plan.owner, TASK, rest)]
+    return Kernel("add_cuts", CUTS, columns, statements, frozenset(writes), 0) if columns else None
