@@ -20,7 +20,7 @@ lint: $(VENV)/.test
 
 # The figures in docs/performance.md. Compiling the peers takes about half an hour.
 bench: $(VENV)/.peers
-	$(BIN)/gpuconv bench --problem all --scaling
+	$(BIN)/gpuconv bench --scaling $(addprefix --problem ,mace-large sevennet-0 sevennet-l3i5 nequip)
 
 # Installs nothing: it needs a Python with CuPy, llvmlite, tqdm, torch, e3nn, pytest and pytest-xdist.
 gpu-check:

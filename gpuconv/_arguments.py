@@ -10,6 +10,8 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from .interop import type_name
+
 T = TypeVar("T")
 
 _FLOATS = (np.dtype(np.float32), np.dtype(np.float64))
@@ -17,7 +19,7 @@ _FLOATS = (np.dtype(np.float32), np.dtype(np.float64))
 
 def integer(name: str, value: Any, least: int, most: int) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
-        raise TypeError(f"{name} is {reprlib.repr(value)}; expected an integer from {least} to {most}")
+        raise TypeError(f"{name} is {reprlib.repr(value)}; expected an integer, not a {type_name(value)}")
     if not least <= int(value) <= most:
         raise ValueError(f"{name} is {value}; expected an integer from {least} to {most}")
     return int(value)
@@ -37,9 +39,7 @@ def choice(name: str, value: Any, choices: Sequence[str]) -> str:
 
 def instance(name: str, value: Any, kind: type[T]) -> T:
     if not isinstance(value, kind):
-        raise TypeError(
-            f"{name} is a {type(value).__module__}.{type(value).__name__}; expected a gpuconv.{kind.__name__}"
-        )
+        raise TypeError(f"{name} has type {type_name(value)}; expected a gpuconv.{kind.__name__}")
     return value
 
 

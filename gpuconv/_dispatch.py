@@ -147,7 +147,8 @@ def _check_outs(device: Device, inputs: dict[str, Any], outs: dict[str, Any]) ->
         rows_overlap = array.size and len(array) > 1 and abs(array.strides[0]) < array.shape[1] * array.itemsize
         if rows_overlap or not device.viewable(array):
             raise ValueError(
-                f"{label} has strides {array.strides}; expected aligned, contiguous rows that do not overlap"
+                f"{label} has strides {array.strides} and address {device.address(array):#x}; "
+                "expected aligned, contiguous rows that do not overlap"
             )
         for name, other in (inputs | given).items():
             if name != label and device.overlap(array, other):

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from ._instructions import Instruction
 from ._lowering import Product, forward_form
+from .interop import type_name
 from .kernels.evaluate import evaluate
 from .kernels.form import EDGE
 
@@ -25,7 +26,7 @@ def describe(module: Any) -> tuple[object, object, object, list[tuple[Any, ...]]
     """The module's irreps, and its instructions without their path weights."""
     needed = ("irreps_in1", "irreps_in2", "irreps_out", "instructions", "shared_weights", "buffers")
     if not callable(module) or not all(hasattr(module, name) for name in needed):
-        raise TypeError(f"module is a {type(module).__name__}; expected an e3nn.o3.TensorProduct")
+        raise TypeError(f"module has type {type_name(module)}; expected an e3nn.o3.TensorProduct")
     if module.shared_weights and module.weight_numel:
         raise NotImplementedError("module has shared_weights=True; expected False: only per-edge weights are supported")
     return module.irreps_in1, module.irreps_in2, module.irreps_out, [tuple(path[:5]) for path in module.instructions]
@@ -67,6 +68,8 @@ def _call(module: Any, values: dict[str, NDArray[np.float32]]) -> NDArray[np.flo
     like = next(buffer for buffer in module.buffers() if buffer.is_floating_point())
     if like.dtype not in (torch.float32, torch.float64):
         raise TypeError(f"module has dtype {like.dtype}; expected float32 or float64")
+    if like.is_meta:
+        raise ValueError("module is on the meta device; expected one with coefficients to measure")
     with torch.no_grad(), torch.autocast(like.device.type, enabled=False):
         result = module(*(torch.from_numpy(values[name]).to(like) for name in "xyw"))
     return np.asarray(result.cpu().numpy(), dtype=np.float64)

@@ -25,6 +25,7 @@ def explain(
     *,
     num_nodes: int,
     num_edges: int,
+    num_senders: int | None = None,
     dtype: Any = "float32",
     target: str = "cpu",
     derivative: int = 0,
@@ -35,7 +36,7 @@ def explain(
 
     Args:
         tp: the tensor product.
-        num_nodes, num_edges: the graph's size.
+        num_nodes, num_edges, num_senders: the graph's size, as in `Graph`.
         dtype: float32 or float64.
         target: "cpu" for this machine, or a CUDA architecture such as "sm_90".
         derivative: 0 for `conv`, 1 for `conv_vjp`, 2 for the backward pass of `conv_vjp`.
@@ -63,7 +64,8 @@ def explain(
     if derivative == 2:
         form = vjp(form, {name: f"dd{name}" for name in names}, ("x", "y", "w", "dz"))
         problem = replace(problem, text=f"vjp {problem.text}", form=lambda: form)
-    counts = {RECEIVER: nodes, SENDER: nodes, EDGE: edges}
+    senders = nodes if num_senders is None else integer("num_senders", num_senders, 0, MAX_COUNT)
+    counts = {RECEIVER: nodes, SENDER: senders, EDGE: edges}
     floor_bytes = least_bytes(form, counts, dtype.itemsize)
     what = ("conv", f"conv_vjp by {''.join(names)}", f"backward pass of conv_vjp by {''.join(names)}")[derivative]
     title = f"{what} on {target}, {dtype}: {len(tp.instructions)} paths, {nodes:,} nodes, {edges:,} edges"

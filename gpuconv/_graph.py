@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -48,7 +47,8 @@ class Graph:
     _built: Mark | None
     _place: object
     _home: weakref.ref[object]
-    _uses: list[Mark]
+    _captured: bool
+    _uses: dict[weakref.ref[object], Mark]
 
     def __init__(
         self, *, senders: Any, receivers: Any, num_nodes: int, num_senders: int | None = None, check: bool = True
@@ -85,7 +85,8 @@ class Graph:
             _built=built,
             _place=queue.key[0],
             _home=weakref.ref(queue.owner),
-            _uses=[built] if built else [],
+            _captured=queue.capturing,
+            _uses={weakref.ref(queue.owner): built} if built else {},
         )
 
     def _run(self, call: Call, queue: Queue, addresses: Sequence[int], allocate: Allocator | None) -> None:
@@ -94,33 +95,35 @@ class Graph:
         own = self._addresses.get(names)
         if own is None:
             own = self._addresses[names] = [self._lookups[name].address for name in names]
-        if self._built:
-            self._enter(queue)
+        if not queue.asynchronous:
+            call(queue, [*addresses, *own], allocate)
+            return
+        self._enter(queue)
         try:
             call(queue, [*addresses, *own], allocate)
         finally:
-            if queue.capturing or queue.owner is not self._home():
-                self._leave(queue)
+            self._leave(queue)
 
     def _enter(self, queue: Queue) -> None:
         """Order a queue after the build."""
+        if self._captured and not queue.capturing:
+            raise RuntimeError("graph was built during a stream capture; expected it to be used only in that capture")
         if self._built and (queue.capturing or queue.owner is not self._home()):
             queue.wait(self._built)
 
     def _leave(self, queue: Queue) -> None:
-        """The pool orders the reuse of our memory against the stream that built it, and no other."""
+        """Note each stream's last use: once we die, the pool lends our memory to any stream with our own's handle."""
         if queue.capturing:
             MANAGER.hold(queue, self._lookups)
         elif mark := queue.record():
-            self._uses.append(mark)
-            for earlier in self._uses[:-_MOST_MARKS]:
-                if earlier.done():
-                    with contextlib.suppress(ValueError):  # Another thread was first.
-                        self._uses.remove(earlier)
+            self._uses[weakref.ref(queue.owner)] = mark
+            for owner, earlier in list(self._uses.items()) if len(self._uses) > _MOST_MARKS else ():
+                if owner() is None and earlier.done():
+                    self._uses.pop(owner, None)
 
     def __del__(self, hold: Any = MANAGER.hold_until) -> None:
         if self.__dict__.get("_uses"):
-            hold(self._place, self._lookups, self._uses)
+            hold(self._place, self._lookups, self._uses.values())
 
     @property
     def num_nodes(self) -> int:
@@ -158,6 +161,9 @@ class Graph:
 
     def __setattr__(self, name: str, value: object) -> None:
         raise AttributeError(f"cannot set {name}: a Graph is immutable")
+
+    def __delattr__(self, name: str) -> None:
+        raise AttributeError(f"cannot delete {name}: a Graph is immutable")
 
     def __repr__(self) -> str:
         return f"Graph(num_nodes={self.num_nodes}, num_senders={self.num_senders}, num_edges={self.num_edges})"

@@ -14,7 +14,7 @@ from ._arguments import choice, flag, integer
 from ._irreps import Irreps
 
 MAX_PATHS = 4096
-MAX_SIZE = 200_000
+MAX_SIZE = 50_000
 """Most terms, the sum over paths of mul2 * (2 l1 + 1) * (2 l2 + 1). Generated code grows with it."""
 
 _MODES = ("uvw", "uvu", "uvv", "uuw", "uuu", "uvuv", "uvu<v", "u<vw")
@@ -39,6 +39,8 @@ def parse_instructions(instructions: Any, in1: Irreps, in2: Irreps, out: Irreps)
     if len(given) > MAX_PATHS:
         raise ValueError(f"instructions has more than {MAX_PATHS} paths; expected at most {MAX_PATHS}")
     parsed = tuple(_parse(f"instructions[{n}]", fields, in1, in2, out) for n, fields in enumerate(given))
+    if (count := sum(in2[path.i_in2].mul for path in parsed)) > MAX_PATHS:
+        raise ValueError(f"instructions has {count} paths, counting each mul2 times; expected at most {MAX_PATHS}")
     size = sum(in1[path.i_in1].ir.dim * in2[path.i_in2].dim for path in parsed)
     if size > MAX_SIZE:
         raise ValueError(
@@ -87,7 +89,7 @@ def parse_variances(name: str, variances: Any, irreps: Irreps) -> tuple[float, .
         return (1.0,) * len(irreps)
     values = variances.tolist() if hasattr(variances, "tolist") else variances
     if isinstance(values, str) or not isinstance(values, Sequence) or len(values) != len(irreps):
-        raise ValueError(f"{name} is {reprlib.repr(values)}; expected {len(irreps)} numbers, one for each of {irreps}")
+        raise ValueError(f"{name} is {reprlib.repr(values)}; expected one number for each term of {irreps}")
     parsed = tuple(_finite(f"{name}[{n}]", value) for n, value in enumerate(values))
     if min(parsed, default=0) < 0:
         raise ValueError(f"{name} holds {min(parsed)}; expected no negative variance")

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from functools import cached_property, lru_cache, partial
+from functools import lru_cache, partial
 
 from ._coefficients import coefficients
 from ._instructions import Instruction
 from ._irreps import Irreps
 from .kernels.cache import Problem
 from .kernels.form import EDGE, RECEIVER, SENDER, Form, Operand, Path, Segment, Slot, partials, vjp
+from .kernels.lazy import lazy
 
 GRAPH_INDICES = (SENDER, EDGE, EDGE, RECEIVER)
 OWNERS = (RECEIVER, SENDER)
@@ -26,7 +27,7 @@ class Product:
     scales: tuple[float, ...]
     interleaved: bool
 
-    @cached_property
+    @lazy
     def text(self) -> str:
         """Determines the product, in every process."""
         return repr((self.in1, self.in2, self.out, list(map(tuple, self.instructions)), self.scales, self.interleaved))
@@ -34,11 +35,11 @@ class Product:
     def __hash__(self) -> int:
         return hash(self.text)
 
-    @cached_property
+    @lazy
     def weights(self) -> tuple[Segment, ...]:
         return tuple(Segment(self.in1[path.i_in1].mul, self.in2[path.i_in2].mul) for path in self.instructions)
 
-    @cached_property
+    @lazy
     def widths(self) -> dict[str, tuple[int, str]]:
         """The width of each operand, and what users know it as."""
         return {

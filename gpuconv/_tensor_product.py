@@ -115,7 +115,7 @@ class TensorProduct:
             raise ValueError(f"irreps_in1, irreps_in2 and keep give {count} paths; expected at most {MAX_PATHS}")
         paths = sorted((result, i, j) for i, term in enumerate(in1) for result, j in reach[term.ir])
         if paths and paths[-1][0].l > MAX_DEGREE:
-            raise ValueError(f"keep admits {paths[-1][0]}; expected degrees of at most {MAX_DEGREE}")
+            raise ValueError(f"keep is {keep!r}, which admits {paths[-1][0]}; expected degrees of at most {MAX_DEGREE}")
         out = Irreps(Term(in1[i].mul, result) for result, i, _ in paths)
         return cls(in1, in2, out, [(i, j, k, "uvu", True) for k, (_, i, j) in enumerate(paths)])
 

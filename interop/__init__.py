@@ -15,9 +15,11 @@ def device_of(name: str, array: Any) -> Device:
     for recognise in RECOGNISERS:
         if device := recognise(array):
             return device
-    kind = type(array)
-    module = "" if kind.__module__ == "builtins" else f"{kind.__module__}."
-    raise TypeError(f"{name} is a {module}{kind.__qualname__}; expected a NumPy or CuPy array")
+    raise TypeError(f"{name} has type {type_name(array)}; expected a NumPy or CuPy array")
+
+
+def type_name(value: Any) -> str:
+    return f"{type(value).__module__}.{type(value).__qualname__}".removeprefix("builtins.")
 
 
 def common_device(arrays: Mapping[str, Any]) -> Device:

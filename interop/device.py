@@ -5,13 +5,13 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Hashable
 from contextlib import AbstractContextManager
-from functools import cached_property
 from itertools import count
 from operator import attrgetter
 from typing import Any, ClassVar
 
 from numpy.typing import DTypeLike, NDArray
 
+from ..kernels.lazy import lazy
 from ..kernels.runtime import Queue, Runtime, View
 
 _NUMBERS: dict[Hashable, int] = {}
@@ -58,7 +58,7 @@ class Device(ABC):
     def synchronize(self) -> None:
         """Block until the work sent so far is done."""
 
-    @cached_property
+    @lazy
     def number(self) -> int:
         """Stands for the device's type, index and tuning in a key, and is quick to hash."""
         return _NUMBERS.setdefault((type(self), self.runtime), next(_COUNTER))

@@ -69,19 +69,19 @@ if hasattr(os, "register_at_fork"):
 def program(runtime: Runtime, problem: Problem, lean: bool, *, capturing: bool = False) -> Program:
     """The loaded code. A runtime is one device, so the key holds the device's type and index."""
     key = runtime, problem, lean
+    if found := _programs.get(key):
+        return found
+    if capturing:
+        raise NotCompiledError
     with _compiling:
-        found = _programs.pop(key, None)
-        if found is None:
-            if capturing:
-                raise NotCompiledError
+        if key not in _programs:
             tuning = replace(runtime.tuning, lean=lean)
             steps = plan(problem, runtime.tuning, lean)
             code = disk.cached(
                 f"code {problem} {tuning} {runtime.compiler()}",
                 lambda: runtime.compile(steps, generate(problem, tuning)[1], problem.itemsize),
             )
-            found = runtime.load(steps, code)
-        _programs[key] = found
-        if len(_programs) > _MOST_PROGRAMS:
-            del _programs[next(iter(_programs))]
-        return found
+            _programs[key] = runtime.load(steps, code)
+            if len(_programs) > _MOST_PROGRAMS:
+                del _programs[next(iter(_programs))]
+        return _programs[key]

@@ -48,4 +48,4 @@ class Call:
         try:
             self._launch([*addresses, lease.view.address])
         finally:
-            MANAGER.give_back(queue, lease, self.size)
+            MANAGER.give_back(queue, lease)

@@ -40,8 +40,10 @@ def describe(
         return tuple(KernelReport(k.name, cpu_emit.emit(plan, [k], problem.itemsize)) for k in kernels), arena
     used = {}
     if importlib.util.find_spec("cupy"):
-        source = cuda_emit.emit(kernels, problem.itemsize, constants)
-        used = nvrtc.build(importlib.import_module("cupy"), source, target)[1]
+        cupy = importlib.import_module("cupy")
+        if target.rstrip("af") not in (known := nvrtc.architectures(cupy)):
+            raise ValueError(f"target is {target!r}; expected 'cpu' or one that NVRTC knows: {', '.join(known)}")
+        used = nvrtc.build(cupy, cuda_emit.emit(kernels, problem.itemsize, constants), target)[1]
     _, arguments = next(arena.rounds())
     reports = tuple(
         KernelReport(

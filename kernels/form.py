@@ -11,9 +11,10 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property
 from itertools import accumulate
 from typing import NamedTuple
+
+from .lazy import lazy
 
 EDGE = "edge"
 SENDER = "sender"
@@ -56,7 +57,7 @@ class Operand:
     interleaved: bool = True
     broadcast: bool = False
 
-    @cached_property
+    @lazy
     def offsets(self) -> tuple[int, ...]:
         return tuple(accumulate((s.channels * s.components for s in self.segments), initial=0))
 
@@ -104,11 +105,11 @@ class Form:
                     "expected two or more with one positive count"
                 )
 
-    @cached_property
+    @lazy
     def _by_name(self) -> dict[str, Operand]:
         return {operand.name: operand for operand in self.operands}
 
-    @cached_property
+    @lazy
     def _hash(self) -> int:
         return hash((self.operands, self.paths, self.wanted))
 
@@ -129,7 +130,7 @@ class Form:
         wanted = sum(slot.operand in self.wanted for slot in path.slots)
         return [slot for slot in path.slots if wanted > (slot.operand in self.wanted)]
 
-    @cached_property
+    @lazy
     def inputs(self) -> tuple[str, ...]:
         """The operands that have to be supplied."""
         read = {slot.operand for path in self.paths for slot in self.read_slots(path)}

@@ -7,7 +7,8 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+
+from .lazy import lazy
 
 
 class _Operators:
@@ -213,7 +214,7 @@ class Parameters:
     lookups: tuple[str, ...]
     scalars: tuple[str, ...]
 
-    @cached_property
+    @lazy
     def names(self) -> tuple[str, ...]:
         return self.reads + self.writes + self.lookups + self.scalars
 
@@ -234,7 +235,7 @@ class Kernel:
     scatters: bool = False
     """Whether the rows have to be cut into exactly PARTS runs, each done in order."""
 
-    @cached_property
+    @lazy
     def parameters(self) -> Parameters:
         """Everything that the body uses and does not define."""
         buffers: set[str] = set()

@@ -7,10 +7,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Literal
 
 from .ir import Parameters
+from .lazy import lazy
 
 Rows = Literal["index", "part", "worker", "ring", "cut"]
 """A row for each row of an index; that for each private copy; or one for each thread, position or cut."""
@@ -65,19 +65,19 @@ class Plan:
     edge_bytes: int
     """The widest per-edge row, which private copies are weighed against."""
 
-    @cached_property
+    @lazy
     def launches(self) -> tuple[Launch, ...]:
         return tuple(launch for step in self.steps for launch in launches_of(step))
 
-    @cached_property
+    @lazy
     def buffers(self) -> tuple[Allocate, ...]:
         return tuple(step for step in self.steps if isinstance(step, Allocate))
 
-    @cached_property
+    @lazy
     def lookups(self) -> tuple[str, ...]:
         return tuple(dict.fromkeys(name for launch in self.launches for name in launch.parameters.lookups))
 
-    @cached_property
+    @lazy
     def addresses(self) -> tuple[str, ...]:
         """The arguments that change from call to call, in the order in which a call supplies them."""
         return (*self.inputs, *self.outputs, *self.lookups, WORKSPACE)

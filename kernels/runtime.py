@@ -47,6 +47,9 @@ class Queue(Protocol):
         """An object that lives as long as the queue does."""
 
     @property
+    def asynchronous(self) -> bool: ...
+
+    @property
     def capturing(self) -> bool: ...
 
     def allocate(self, size: int) -> View: ...

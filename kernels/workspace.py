@@ -36,22 +36,21 @@ class Stats:
 
 
 class Block:
-    __slots__ = ("last_use", "mark", "owner", "size", "view")
+    __slots__ = ("__weakref__", "last_use", "leased", "mark", "owner", "size", "view")
 
     def __init__(self, view: View, size: int, owner: object) -> None:
         self.view, self.size = view, size
         self.mark: Mark | None = None
         self.owner = weakref.ref(owner)
-        self.last_use = 0
+        self.last_use = self.leased = 0
 
 
 @dataclass(frozen=True)
 class _Held:
-    """Memory that work before `marks` may still use. `size` of it counts as workspace."""
+    """Memory that work before `marks` may still use."""
 
     memory: object
     marks: Sequence[Mark]
-    size: int = 0
 
 
 class Manager:
@@ -63,8 +62,10 @@ class Manager:
         self._idle: defaultdict[tuple[Hashable, ...], list[Block]] = defaultdict(list)
         # By device, so that a call asks nothing of any other. Finalisers add to it, with no lock.
         self._held: dict[Hashable, deque[_Held]] = {}
-        self._captured: list[_Held] = []
-        self._in_use = self._peak = self._reserved = self._uses = 0
+        self._captured: list[object] = []
+        # Totals are taken from these, so a block that Ctrl-C loses on the way drops out of them.
+        self._blocks: weakref.WeakSet[Block] = weakref.WeakSet()
+        self._in_use = self._peak = self._uses = 0
 
     def lease(self, queue: Queue, size: int, limit: int | None) -> Block:
         """A block of at least `size` bytes. One that has to be allocated is no larger than `limit`."""
@@ -76,6 +77,7 @@ class Manager:
                 own = self._idle.get(queue.key)
                 block = own.pop() if own else self._take_over(queue.key)
                 if block and block.size >= size:
+                    block.leased = size
                     self._in_use += size
                     if self._in_use > self._peak:
                         self._peak = self._in_use
@@ -92,17 +94,17 @@ class Manager:
         del block
         return self._allocate(queue, size, size + spare - spare % ALIGNMENT)
 
-    def give_back(self, queue: Queue, block: Block, size: int) -> None:
+    def give_back(self, queue: Queue, block: Block) -> None:
         if queue.capturing:
             with self._lock:
-                self._in_use -= size
-                self._captured.append(_Held(block.view, (), block.size))
+                self._in_use, block.leased = self._in_use - block.leased, 0
+                self._captured.append(block)
             return
         block.mark = queue.record()
         if block.owner() is not queue.owner:
             block.owner = weakref.ref(queue.owner)
         with self._lock:
-            self._in_use -= size
+            self._in_use, block.leased = self._in_use - block.leased, 0
             block.last_use = self._uses = self._uses + 1
             self._idle[queue.key].append(block)
 
@@ -130,11 +132,16 @@ class Manager:
                 raise MemoryError(
                     f"cannot allocate a workspace of {size} bytes; gpuconv.Options(workspace_limit=...) lowers it"
                 ) from error
+        block = Block(view, room, queue.owner)
         with self._lock:
-            self._reserved += room
-            self._in_use += size
-            self._peak = max(self._peak, self._in_use)
-        return Block(view, room, queue.owner)
+            self._blocks.add(block)
+            block.leased = size
+            self._peak = max(self._peak, self._recount())
+        return block
+
+    def _recount(self) -> int:
+        self._in_use = sum(block.leased for block in self._blocks)
+        return self._in_use
 
     def hold(self, queue: Queue, memory: object) -> None:
         """Keep `memory` alive until the work sent so far is done, or for as long as a capture may replay it.
@@ -142,34 +149,31 @@ class Manager:
         A pool would hand it to whichever stream next gets this one's handle.
         """
         if queue.capturing:
-            self._captured.append(_Held(memory, ()))
+            self._captured.append(memory)
         elif mark := queue.record():
             self._collect(queue.key[0])
             self.hold_until(queue.key[0], memory, [mark])
 
-    def hold_until(self, device: Hashable, memory: object, marks: Iterable[Mark], size: int = 0) -> None:
+    def hold_until(self, device: Hashable, memory: object, marks: Iterable[Mark]) -> None:
         """Safe to call from a finaliser. `device` is the first item of its queues' keys."""
-        self._held.setdefault(device, deque()).append(_Held(memory, list(marks), size))
+        self._held.setdefault(device, deque()).append(_Held(memory, list(marks)))
 
     def _retire(self, device: Hashable, block: Block) -> None:
-        self.hold_until(device, block.view, [block.mark] if block.mark else [], block.size)
+        self.hold_until(device, block, [block.mark] if block.mark else [])
 
     def _collect(self, device: Hashable, most: int | None = None) -> None:
         """Let go of what is no longer used. If more than `most` blocks remain, wait for the oldest."""
         waiting = self._held.setdefault(device, deque())
         with self._lock:
             pending = [waiting.popleft() for _ in range(len(waiting))]
-        excess = 0 if most is None else sum(held.size > 0 for held in pending) - most
+        excess = 0 if most is None else sum(isinstance(held.memory, Block) for held in pending) - most
         for held in pending:
-            if most == 0 or (held.size and excess > 0):
+            if most == 0 or (isinstance(held.memory, Block) and excess > 0):
                 excess -= 1
                 for mark in held.marks:
                     mark.synchronize()
             elif not all(mark.done() for mark in held.marks):
                 waiting.append(held)
-                continue
-            with self._lock:
-                self._reserved -= held.size
 
     def _free_idle(self, device: Hashable) -> None:
         with self._lock:
@@ -181,16 +185,17 @@ class Manager:
     def release(self, captured: bool) -> None:
         with self._lock:
             devices = {key[0] for key in self._idle} | self._held.copy().keys()
-            while captured and self._captured:
-                self._reserved -= self._captured.pop().size
+            if captured:
+                self._captured.clear()
         for device in devices:
             self._free_idle(device)
         with self._lock:
-            self._peak = self._in_use
+            self._peak = self._recount()
 
     def stats(self) -> Stats:
         with self._lock:
-            return Stats(self._in_use, self._peak, self._reserved, sum(map(bool, self._idle.values())))
+            reserved = sum(block.size for block in self._blocks)
+            return Stats(self._recount(), self._peak, reserved, sum(map(bool, self._idle.values())))
 
 
 def _abandoned(block: Block) -> bool:

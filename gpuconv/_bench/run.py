@@ -38,7 +38,7 @@ def run(settings: Settings, neighbours: Neighbours, larger: Neighbours | None = 
     results: dict[str, dict[str, Any]] = {problem: {} for problem in settings.problems}
     absent = {name: reason for name in settings.peers if (reason := PEERS[name].unavailable(settings.device))}
     turns = [(problem, name) for problem in results for name in (OWN, *settings.peers) if name not in absent]
-    with tqdm(turns, unit="run", leave=False) as progress:
+    with tqdm(turns, unit="run") as progress:
         for problem, name in progress:
             progress.set_description(f"{problem}: {name}")
             large = Case(problem, larger, settings.dtype) if larger else None

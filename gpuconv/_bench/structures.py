@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 MAX_CUTOFF = 20.0
 MAX_ATOMS = 1_000_000
 
+_LEAST_VOLUME = 0.5
 _LATTICE_CONSTANT = 5.431
 _RATTLE = 0.05
 _FACES = np.array([(0, 0, 0), (0, 2, 2), (2, 0, 2), (2, 2, 0)])
@@ -86,14 +87,19 @@ def read(path: Path, cutoff: float) -> Neighbours:
     try:
         atoms = ase_io.read(path.resolve(), do_not_split_by_at_sign=True)
     except Exception as error:  # ASE's readers raise whatever a malformed file happens to cause.
-        raise ValueError(
-            f"STRUCTURE is {str(path)!r}, which ASE cannot read: {type(error).__name__}: {error}"
-        ) from error
+        raise ValueError(f"STRUCTURE is {str(path)!r}, which ASE cannot read: {error!r}") from error
     cell, periodic = atoms.cell.array, atoms.pbc
     if not (np.isfinite(atoms.positions).all() and np.isfinite(cell).all()):
         raise ValueError(f"STRUCTURE {str(path)!r} holds NaN or infinity; expected finite positions and cell")
     if not len(atoms) or not np.linalg.norm(cell, axis=1)[periodic].all():
         raise ValueError(f"STRUCTURE {str(path)!r} has no atoms, or is periodic with no cell; expected atoms in a cell")
+    if np.linalg.matrix_rank(cell[periodic].T @ cell[periodic]) < periodic.sum():
+        raise ValueError(f"STRUCTURE {str(path)!r} has the cell {cell.tolist()}; expected independent vectors")
+    if periodic.all() and atoms.cell.volume < _LEAST_VOLUME * len(atoms):
+        raise ValueError(
+            f"STRUCTURE {str(path)!r} has {atoms.cell.volume / len(atoms):.2g} cubic angstroms for each atom; "
+            f"expected at least {_LEAST_VOLUME}: are its lengths in angstroms?"
+        )
     neighbours = vesin.NeighborList(cutoff=cutoff, full_list=True)
     receivers, senders, vectors = neighbours.compute(
         atoms.positions, atoms.cell.complete().array, periodic.tolist(), "ijD"

@@ -13,6 +13,9 @@ import llvmlite.binding as llvm
 from .. import tuning
 from ..tuning import Tuning
 
+# Asked once: each call into LLVM takes a lock, which a fork outside a compilation could copy while held.
+_TRIPLE = llvm.get_process_triple()
+
 # ctypes releases the GIL for the length of each call.
 _SIGNATURE = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)
 
@@ -27,7 +30,7 @@ class Processor:
     @property
     def tuning(self) -> Tuning:
         features = self.features.split(",")
-        if not llvm.get_process_triple().startswith("x86"):
+        if not _TRIPLE.startswith("x86"):
             return tuning.NEON
         return tuning.AVX512 if "+avx512f" in features else tuning.AVX2 if "+avx" in features else tuning.SSE
 
@@ -42,7 +45,7 @@ def host() -> Processor:
 
 
 def version() -> str:
-    return f"LLVM {llvm.llvm_version_info} {llvm.get_process_triple()}"
+    return f"LLVM {llvm.llvm_version_info} {_TRIPLE}"
 
 
 def _machine(processor: Processor) -> Any:
@@ -54,7 +57,7 @@ def build(source: str, processor: Processor) -> bytes:
     machine = _machine(processor)
     # A context of its own, so that its constants are freed with it.
     with llvm.create_context() as context, llvm.parse_assembly(source, context) as module:
-        module.triple, module.data_layout = llvm.get_process_triple(), str(machine.target_data)
+        module.triple, module.data_layout = _TRIPLE, str(machine.target_data)
         module.verify()
         # The code is already as it should be, but for variables in memory. More passes only cost time.
         with (
@@ -68,16 +71,13 @@ def build(source: str, processor: Processor) -> bytes:
 
 
 class Library:
-    """An object file, loaded for as long as this object lives. Calling it calls `run` on a table."""
+    """An object file, loaded for as long as this object lives."""
 
     def __init__(self, code: bytes, processor: Processor) -> None:
         self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine(processor))
         self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
         self._engine.finalize_object()
         self.run = _SIGNATURE(self._engine.get_function_address("run"))
-
-    def __call__(self, table: Any, worker: int) -> None:
-        self.run(table.buffer_info()[0], worker)
 
 
 @cache
@@ -89,4 +89,4 @@ def _target() -> Any:
     else:
         give_way = ctypes.CDLL(None).sched_yield
     llvm.add_symbol("gpuconv_yield", ctypes.cast(give_way, ctypes.c_void_p).value)
-    return llvm.Target.from_triple(llvm.get_process_triple())
+    return llvm.Target.from_triple(_TRIPLE)

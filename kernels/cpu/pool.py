@@ -9,14 +9,13 @@ import os
 import threading
 from collections.abc import Callable
 from queue import SimpleQueue
-from typing import Any
 
 MAX_THREADS = 1024
 
 
 class _Pool:
     def __init__(self) -> None:
-        self.jobs: SimpleQueue[tuple[Callable[[Any, int], None], Any, int]] = SimpleQueue()
+        self.jobs: SimpleQueue[tuple[Callable[[int, int], None], int, int, object]] = SimpleQueue()
         self.size = 0
         self.growing = threading.Lock()
 
@@ -28,7 +27,7 @@ class _Pool:
 
     def serve(self) -> None:
         while True:
-            function, table, worker = self.jobs.get()
+            function, table, worker, _ = self.jobs.get()
             function(table, worker)
 
 
@@ -47,13 +46,16 @@ def available_cores() -> int:
     return min(cores or 1, MAX_THREADS)
 
 
-def run(function: Callable[[Any, int], None], table: Any, workers: int) -> None:
-    """Call `function(table, worker)` for each worker. Any one call has to return only when all work is done."""
+def run(function: Callable[[int, int], None], table: int, workers: int, keep: object) -> None:
+    """Call `function(table, worker)` for each worker. Any one call has to return only when all work is done.
+
+    `function` has to be native code, which no signal can interrupt. `keep` lives until the last call ends.
+    """
     if workers > _pool.size + 1:
         _pool.grow(workers - 1)
     try:
         for worker in range(1, workers):
-            _pool.jobs.put((function, table, worker))
+            _pool.jobs.put((function, table, worker, keep))
     finally:
         # Even after Ctrl-C: the caller is about to free memory that the other threads write.
         function(table, 0)

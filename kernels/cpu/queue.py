@@ -15,7 +15,7 @@ class _Lifetime:
 class ThreadQueue:
     """Calls are done when they return, so there is nothing to order. It is its own context manager."""
 
-    capturing = False
+    asynchronous = capturing = False
 
     def __init__(self) -> None:
         self.key = ("cpu", threading.get_ident())

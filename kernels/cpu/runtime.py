@@ -104,7 +104,7 @@ class _Program:
                 if threads == 1:
                     library.run(table.buffer_info()[0], 0)
                 else:
-                    pool.run(library, table, threads)
+                    pool.run(library.run, table.buffer_info()[0], threads, (library, table))
 
         return run
 

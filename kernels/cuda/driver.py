@@ -6,8 +6,10 @@ import hashlib
 import tempfile
 import threading
 from collections.abc import Hashable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -27,9 +29,23 @@ class Driver:
     index: int
 
     @contextmanager
+    def current(self) -> Iterator[None]:
+        cuda = self.cupy.cuda
+        if cuda.runtime.getDevice() == self.index or cuda.driver.ctxGetCurrent():
+            with cuda.Device(self.index):
+                yield
+        else:
+            # The thread has never used its own device, and switching back to it would create a context there.
+            cuda.driver.ctxSetCurrent(_context(self))
+            try:
+                yield
+            finally:
+                cuda.driver.ctxSetCurrent(0)
+
+    @contextmanager
     def active(self, stream: Any = None) -> Iterator[StreamQueue]:
         """Make this device current, and `stream` if one is given. Every other method needs that."""
-        with self.cupy.cuda.Device(self.index), nullcontext() if stream is None else stream:
+        with self.current(), nullcontext() if stream is None else stream:
             yield StreamQueue(self, self.cupy.cuda.get_current_stream())
 
     def empty(self, shape: tuple[int, ...], dtype: Any) -> Any:
@@ -54,6 +70,18 @@ class Driver:
         return str(self.cupy.cuda.runtime.getDeviceProperties(self.index)["name"].decode())
 
 
+@cache
+def _context(driver: Driver) -> int:
+    """The device's primary context, found on a thread whose current device does not matter."""
+
+    def find() -> int:
+        driver.cupy.cuda.runtime.setDevice(driver.index)
+        return int(driver.cupy.cuda.driver.ctxGetCurrent())
+
+    with ThreadPoolExecutor(1) as executor:
+        return executor.submit(find).result()
+
+
 @dataclass(frozen=True)
 class Function:
     kernel: Any
@@ -73,15 +101,17 @@ class EventMark:
     event: Any
 
     def done(self) -> bool:
-        with self.driver.cupy.cuda.Device(self.driver.index):
+        with self.driver.current():
             return bool(self.event.done)
 
     def synchronize(self) -> None:
-        with self.driver.cupy.cuda.Device(self.driver.index):
+        with self.driver.current():
             self.event.synchronize()
 
 
 class StreamQueue:
+    asynchronous = True
+
     def __init__(self, driver: Driver, stream: Any) -> None:
         self._driver, self._stream = driver, stream
         handle = stream.ptr or _LEGACY_STREAM

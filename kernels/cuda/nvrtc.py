@@ -23,6 +23,10 @@ def version(cupy: Any) -> str:
     return f"NVRTC {cupy.cuda.nvrtc.getVersion()} {_OPTIONS}"
 
 
+def architectures(cupy: Any) -> list[str]:
+    return [f"sm_{number}" for number in cupy.cuda.nvrtc.getSupportedArchs()]
+
+
 def target(cupy: Any, architecture: int) -> str:
     """A card that is newer than NVRTC gets PTX, which its driver compiles."""
     known = cupy.cuda.nvrtc.getSupportedArchs()

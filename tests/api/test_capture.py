@@ -95,6 +95,9 @@ def test_what_cannot_be_captured_says_so(cuda):
             gpuconv.conv(*arguments)
         with pytest.raises(RuntimeError, match="check is True during a stream capture; expected False"):
             gpuconv.Graph(senders=index, receivers=index, num_nodes=7)
+        unsorted = gpuconv.Graph(senders=index, receivers=index, num_nodes=7, check=False)
+    with pytest.raises(RuntimeError, match="graph was built during a stream capture"):
+        gpuconv.conv(*arguments[:-1], unsorted)
 
 
 def test_precompile_leaves_nothing_to_compile_or_load(emulator):

@@ -105,6 +105,8 @@ def test_measuring_on_each_device(device, monkeypatch):
     [
         ("bench nowhere.xyz", "STRUCTURE is 'nowhere.xyz', which does not exist"),
         ("bench broken.xyz", "STRUCTURE is 'broken.xyz', which ASE cannot read"),
+        ("bench flat.xyz", "STRUCTURE 'flat.xyz' has the cell [[3.0"),
+        ("bench nanometres.xyz", "has 0.027 cubic angstroms for each atom"),
         ("bench broken.xyz --atoms 8", "expected none with --atoms"),
         ("bench --problem mace", "problem is 'mace'; expected one of 'mace-medium'"),
         ("bench --problem tetris", "problem 'tetris' has 'uvw' paths"),
@@ -114,11 +116,13 @@ def test_measuring_on_each_device(device, monkeypatch):
         ("bench --cutoff nan", "cutoff is nan"),
         ("bench --threads 0", "threads is 0"),
         ("explain --target gpu", "target is 'gpu'"),
-        ("explain --target sm_11", "NVRTC cannot compile for sm_11"),
+        ("explain --target sm_11", "target is 'sm_11'; expected 'cpu' or one that NVRTC knows: sm_"),
     ],
 )
 def test_bad_input(capsys, tmp_path, monkeypatch, arguments, message):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "broken.xyz").write_text("2\n\nH 0 0 zero\n")
+    for name, cell in {"flat": "3 0 0 3 0 0 0 0 3", "nanometres": ".3 0 0 0 .3 0 0 0 .3"}.items():
+        (tmp_path / f"{name}.xyz").write_text(f'1\nLattice="{cell}" pbc="T T T"\nH 0 0 0\n')
     status, output, errors = run(capsys, *arguments.split())
     assert status == 2 and not output and message in errors

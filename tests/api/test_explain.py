@@ -16,10 +16,10 @@ CRYSTAL = {"num_nodes": 216, "num_edges": 9592}
 
 @pytest.mark.parametrize("derivative", [0, 1])
 def test_workspace_is_what_a_call_uses(device, derivative):
-    *arguments, dz = sample(small(), nodes=9, edges=1100).on(device, "float32")
+    *arguments, dz = sample(small(), nodes=9, edges=1100, senders=40).on(device, "float32")
     gpuconv.conv_vjp(*arguments, dz) if derivative else gpuconv.conv(*arguments)
     target = "cpu" if device.namespace is np else "sm_90"
-    report = gpuconv.explain(small(), num_nodes=9, num_edges=1100, derivative=derivative, target=target)
+    report = gpuconv.explain(small(), num_nodes=9, num_edges=1100, num_senders=40, derivative=derivative, target=target)
     assert gpuconv.workspace.stats().peak == report.workspace_bytes
     inputs = sum(array.size for array in arguments[1:4])
     assert report.floor_bytes == 4 * (inputs + dz.size + derivative * inputs) < report.bytes_moved

@@ -63,7 +63,7 @@ def test_damaged_coefficients_are_refused(damage):
 
 
 def test_other_modules_are_refused():
-    with pytest.raises(TypeError, match=r"module is a Linear; expected an e3nn\.o3\.TensorProduct"):
+    with pytest.raises(TypeError, match=r"module has type torch.*Linear; expected an e3nn\.o3\.TensorProduct"):
         gpuconv.TensorProduct.from_e3nn(torch.nn.Linear(2, 2))
     with pytest.raises(NotImplementedError, match="module has shared_weights=True"):
         gpuconv.TensorProduct.from_e3nn(o3.TensorProduct(*ARGUMENTS))

@@ -1,9 +1,11 @@
 """The same bits on every run, for any threads, in any process."""
 
+import itertools
 import multiprocessing
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 
 import gpuconv
@@ -31,9 +33,7 @@ def large():
 @pytest.mark.parametrize("limit", [256 << 20, 1_500_000, 500_000])
 def test_any_thread_count(large, monkeypatch, limit):
     cpu, used, run = named_device("cpu"), [], pool.run
-    monkeypatch.setattr(
-        pool, "run", lambda function, table, workers: (used.append(workers), run(function, table, workers))
-    )
+    monkeypatch.setattr(pool, "run", lambda *given: (used.append(given[2]), run(*given)))
     assert_matches(large.tp, large.computed(cpu, "float32"), large.expected(), "float32")
     used.clear()
     serial = bits(large, cpu, 1, workspace_limit=limit)
@@ -65,6 +65,32 @@ def test_the_first_call_comes_from_new_threads(device):
     with ThreadPoolExecutor(3) as executor:
         for results in executor.map(case.computed, [device] * 3):
             assert_matches(case.tp, results, case.expected())
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_forking_while_another_thread_plans_and_compiles():
+    stop = threading.Event()
+
+    def compile_new(channels):
+        tp = gpuconv.TensorProduct.channelwise(f"{channels}x0e", "0e")
+        assert tp(np.full(channels, 2.0), np.ones(1), np.ones(channels)).sum() == 2 * channels
+        gpuconv.explain(tp, num_nodes=1, num_edges=1)
+
+    def keep_compiling():
+        for channels in itertools.takewhile(lambda _: not stop.is_set(), itertools.count(100)):
+            compile_new(channels)
+
+    with ThreadPoolExecutor(1) as executor:
+        busy = executor.submit(keep_compiling)
+        try:
+            for channels in range(50, 58):
+                process = multiprocessing.get_context("fork").Process(target=compile_new, args=[channels], daemon=True)
+                process.start()
+                process.join(60)
+                assert process.exitcode == 0
+        finally:
+            stop.set()
+        busy.result()
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")

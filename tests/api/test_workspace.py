@@ -1,5 +1,6 @@
 """Scratch under concurrency: streams, threads, and memory that runs out."""
 
+import contextlib
 import gc
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -92,6 +93,35 @@ def test_a_graph_built_on_a_stalled_stream_and_dropped_during_use(cuda):
             streams[0].synchronize()
         assert_matches(tp, fetch(cupy, results), case.expected())
         del other
+
+
+@pytest.mark.parametrize("check", [False, True])
+def test_a_graph_and_its_own_stream_both_dropped_during_use(cuda, check):
+    cupy, case = cuda.namespace, sample(small())
+    tp, x, y, w, graph, _ = case.on(cuda)
+    z, senders, receivers = gpuconv.conv(tp, x, y, w, graph), cupy.asarray(case.senders), cupy.asarray(case.receivers)
+    with new_stream(cupy) as stream:
+        graph = gpuconv.Graph(senders=senders, receivers=receivers, num_nodes=7, check=check)
+        z.fill(0)
+        stream.synchronize()
+        stall(cupy, stream)
+        gpuconv.conv(tp, x, y, w, graph, out=z)
+    del graph, stream
+    with cupy.cuda.Stream(non_blocking=True):  # It gets the same handle, and so the same free list.
+        others = [gpuconv.Graph(senders=receivers, receivers=senders, num_nodes=7) for _ in range(2)]
+    np.testing.assert_allclose(*fetch(cupy, [z]), case.expected()[0], rtol=0, atol=1e-12)
+    del others
+
+
+def test_a_lease_lost_to_an_interrupt_leaves_the_stats(monkeypatch):
+    def interrupted(*_):
+        raise KeyboardInterrupt
+
+    arguments = sample(small()).on(named_device("cpu"))
+    with monkeypatch.context() as patch, contextlib.suppress(KeyboardInterrupt):
+        patch.setattr(MANAGER, "give_back", interrupted)
+        gpuconv.conv_vjp(*arguments)
+    assert workspace.stats().in_use == workspace.stats().reserved == 0 < workspace.stats().peak
 
 
 def test_a_warm_call_neither_allocates_nor_waits(emulator):

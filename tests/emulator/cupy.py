@@ -30,9 +30,14 @@ class Record(NamedTuple):
 
 class _Current(threading.local):
     def __init__(self):
-        self.device = 0
+        self.chosen = self.context = 0
         self.streams = {}
         self.own_queues = {}
+
+    @property
+    def device(self):
+        """That of the driver's context, whose handle is the device plus one; else the one that was set last."""
+        return self.context - 1 if self.context else self.chosen
 
 
 class Cupy:
@@ -44,6 +49,7 @@ class Cupy:
         self._pool = Pool(self)
         self._turn = itertools.count()
         self._log = []
+        self._contexts = set()
         self._watch = None
         self._handles, self._free_handles = itertools.count(16, 16), []
         self._null_queues = [Queue(self._scheduler, device) for device in (0, 1)]
@@ -52,7 +58,14 @@ class Cupy:
             **{kind.__name__: _bound(kind, self) for kind in (Device, Stream, ExternalStream, Event)},
             get_current_stream=lambda: self._current.streams.get(self._current.device) or self.cuda.Stream.null,
             runtime=SimpleNamespace(
-                getDeviceProperties=lambda device: {"name": b"host emulator"}, deviceSynchronize=self._scheduler.drain
+                getDevice=lambda: self._current.device,
+                setDevice=self._set_device,
+                getDeviceProperties=lambda device: {"name": b"host emulator"},
+                deviceSynchronize=self._scheduler.drain,
+            ),
+            driver=SimpleNamespace(
+                ctxGetCurrent=lambda: self._current.context,
+                ctxSetCurrent=lambda ctx: setattr(self._current, "context", ctx),
             ),
             nvrtc=Nvrtc(self),
         )
@@ -76,7 +89,13 @@ class Cupy:
     def _queue(self):
         return self.cuda.get_current_stream()._queue()
 
+    def _set_device(self, device):
+        """From CUDA 12 on, this creates the device's context at once."""
+        self._current.chosen, self._current.context = device, device + 1
+        self._contexts.add(device)
+
     def _note(self, what, detail=None):
+        self._contexts.add(self._current.device)
         self._log.append(Record(what, self._current.device, self.cuda.get_current_stream().ptr, detail))
 
     def _apply(self, function, *args, **kwargs):
@@ -116,11 +135,12 @@ class Device:
         self._index = device
 
     def __enter__(self):
-        self._previous, self._cupy._current.device = self._cupy._current.device, self._index
+        self._previous = self._cupy._current.device
+        self._cupy._set_device(self._index)
         return self
 
     def __exit__(self, *args):
-        self._cupy._current.device = self._previous
+        self._cupy._set_device(self._previous)
 
 
 class Stream:

@@ -35,6 +35,7 @@ def test_every_name_exists(emulator):
         (emulator.get_default_memory_pool(), cupy.cuda.MemoryPool),
         (emulator.cuda.Stream, cupy.cuda.Stream),
         (emulator.cuda.Event, cupy.cuda.Event),
+        (emulator.cuda.driver, cupy.cuda.driver),
         (emulator.cuda.nvrtc, cupy.cuda.nvrtc),
         (emulator.cuda.Device, cupy.cuda.Device),
         (stand_in.Graph, cupy.cuda.Graph),
@@ -44,7 +45,7 @@ def test_every_name_exists(emulator):
         assert public(ours) and set(public(ours)) <= set(public(real))
     for name in ("null", "ptds"):
         ours, real = getattr(emulator.cuda.Stream, name), getattr(cupy.cuda.Stream, name)
-        assert (ours.ptr, ours.device_id) == (real.ptr, real.device_id) and weakref.ref(real)() is real
+        assert (ours.ptr, ours.device_id) == (real.ptr, real.device_id) and weakref.ref(real) in {weakref.ref(real)}
 
 
 @pytest.mark.parametrize(
@@ -64,6 +65,8 @@ def test_every_name_exists(emulator):
         "cuda.nvrtc.compileProgram",
         "cuda.nvrtc.getCUBIN",
         "cuda.nvrtc.getPTX",
+        "cuda.driver.ctxSetCurrent",
+        "cuda.runtime.setDevice",
         "ndarray.copy",
         "ndarray.fill",
         "ndarray.astype",

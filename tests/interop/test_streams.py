@@ -1,5 +1,7 @@
 """Work goes to the arrays' device and the current stream."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 
@@ -42,3 +44,15 @@ def test_arrays_on_another_device(emulator):
         gpuconv.conv(tp, x, emulator.asarray(case.y), w, graph)
     with pytest.raises(ValueError, match="stream is on device 0; expected the arrays' device 1"):
         gpuconv.conv(tp, x, y, w, graph, stream=emulator.cuda.Stream())
+
+
+def test_a_new_thread_creates_no_context_on_its_default_device(emulator):
+    case, other = sample(small()), cuda_device(emulator, 1)
+    with other.active():
+        arguments = case.on(other, check=False)[:-1]
+    emulator._contexts.clear()
+    with ThreadPoolExecutor(1) as executor:
+        z, device = executor.submit(lambda: (gpuconv.conv(*arguments), emulator.cuda.runtime.getDevice())).result()
+    assert emulator._contexts == {1} and device == 0
+    with other.active():
+        np.testing.assert_allclose(z.get(), case.expected()[0], rtol=0, atol=1e-12)
