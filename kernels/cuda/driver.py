@@ -31,7 +31,10 @@ class Driver:
     @contextmanager
     def current(self) -> Iterator[None]:
         cuda = self.cupy.cuda
-        if cuda.runtime.getDevice() == self.index or cuda.driver.ctxGetCurrent():
+        chosen, has_context = cuda.runtime.getDevice() == self.index, cuda.driver.ctxGetCurrent()
+        if chosen and has_context:
+            yield
+        elif chosen or has_context:
             with cuda.Device(self.index):
                 yield
         else:
