@@ -7,7 +7,6 @@ allocates its outputs and supplies addresses.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from itertools import repeat
 from math import gcd
 from operator import itemgetter
 from typing import Any
@@ -117,11 +116,11 @@ def run(
                 device.empty(s, checked.dtype) if o is None else o for s, o in zip(checked.shapes, outs, strict=True)
             ]
         else:
-            results = list(map(device.empty, checked.shapes, repeat(checked.dtype)))
+            results = [device.empty(shape, checked.dtype) for shape in checked.shapes]
         arrays = (*inputs, *results)
         if queue.capturing:
             MANAGER.hold(queue, arrays)
-        addresses = list(map(device.address, arrays))
+        addresses = [device.address(array) for array in arrays]
         if checked.call and not gcd(*addresses) % checked.itemsize:
             graph._run(checked.call, queue, checked.used(addresses), allocate)
         elif not graph.num_edges:

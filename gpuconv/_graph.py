@@ -96,11 +96,11 @@ class Graph:
         if own is None:
             own = self._addresses[names] = [self._lookups[name].address for name in names]
         if not queue.asynchronous:
-            call(queue, [*addresses, *own], allocate)
+            call.run(queue, [*addresses, *own], allocate)
             return
         self._enter(queue)
         try:
-            call(queue, [*addresses, *own], allocate)
+            call.run(queue, [*addresses, *own], allocate)
         finally:
             self._leave(queue)
 

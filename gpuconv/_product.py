@@ -57,7 +57,9 @@ def row_by_row(product: Product, x: Any, y: Any, w: Any) -> Any:
             limit = Options().workspace_limit
             call = Call(device.runtime, problem, counts, strides, limit=limit, threads=None, capturing=queue.capturing)
             views |= lookups
-            call(queue, [views[name].address for name in (*call.plan.inputs, *call.plan.outputs, *call.plan.lookups)])
+            call.run(
+                queue, [views[name].address for name in (*call.plan.inputs, *call.plan.outputs, *call.plan.lookups)]
+            )
             if queue.capturing:
                 MANAGER.hold(queue, views)
         return z.reshape(*leading, width)

@@ -35,7 +35,7 @@ class Call:
         rounds = ((launches, fixed | arguments) for launches, arguments in arena.rounds())
         self._launch = cache.program(runtime, problem, arena.lean, capturing=capturing).bind(rounds, arena.workers)
 
-    def __call__(self, queue: Queue, addresses: list[int], allocate: Allocator | None = None) -> None:
+    def run(self, queue: Queue, addresses: list[int], allocate: Allocator | None = None) -> None:
         """`addresses` are those of the Plan's inputs, outputs and lookups.
 
         Scratch is leased from the workspace manager, unless the caller has an allocator of its own.

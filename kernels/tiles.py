@@ -12,7 +12,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
-from .ir import CUTS, PART, ROW, TASK, Expr, For, If, Let, Lookup, Name, Set, Statement, Symbolic, count_of, op
+from .ir import CUTS, PART, ROW, TASK, Expr, For, If, Kernel, Let, Lookup, Name, Set, Statement, Symbolic, count_of, op
 from .walk import lookup_name, offsets_name
 
 CUT = 128
@@ -95,17 +95,21 @@ def at_cut(owner: str, number: Expr, body: Sequence[Statement]) -> list[Statemen
     ]
 
 
-def run_of_tasks(index: str, walks: bool, runs: Name, body: Sequence[Statement]) -> list[Statement]:
-    """Run `body` for each TASK of run PART out of `runs`. If a kernel `walks`, runs have equal numbers of edges."""
-    rows = count_of(index)
-    if not walks:
+def run_of_tasks(kernel: Kernel, runs: Name) -> list[Statement]:
+    """Run a kernel's body for each TASK of run PART out of `runs`. If it walks, runs are measured in edges."""
+    index, body, rows = kernel.index, kernel.body, count_of(kernel.index)
+    if not kernel.walks:
         return [For(TASK, op("div", rows * PART, runs), op("div", rows * (PART + 1), runs), body)]
     offsets, edges, bit = offsets_name(index), Name("run_edges"), Name("search_bit")
     statements: list[Statement] = [Let(edges, op("max", op("min", Lookup(offsets, rows), TILE_END) - TILE_BEGIN, 0))]
     bounds = []
     for side, run in (("first", PART), ("last", PART + 1)):
         at, row, cut = (Name(f"{side}_{what}") for what in ("position", "row", "cut"))
-        inner = op("div", edges * run, runs) + TILE_BEGIN
+        # Each run starts with nothing prefetched, so early ones are long; short late ones even out the threads.
+        # A kernel that scatters has only as many runs as private copies, and needs them equal.
+        left = runs - run
+        share = (run, runs) if kernel.scatters else (runs * runs - left * left, runs * runs)
+        inner = op("div", edges * share[0], share[1]) + TILE_BEGIN
         # A binary search for the number of rows that start before `at`.
         probe = op("min", row + bit, rows)
         before = op("lt", Lookup(offsets, op("max", probe - 1, 0)), at)

@@ -77,7 +77,7 @@ class _Function:
         runs = ir.Name("runs")
         given = [name.text for name in (ir.PART, runs, ir.COLUMN, ir.COLUMN_END, ir.WORKER)]
         self.values |= {name: f"%{name}" for name in given}
-        self.block(run_of_tasks(self.kernel.index, self.kernel.walks, runs, self.kernel.body))
+        self.block(run_of_tasks(self.kernel, runs))
         head = f"define void @{self.kernel.name}(ptr %arguments, {', '.join(f'i64 %{n}' for n in given)}) #0 {{"
         return "\n".join([head, *self.entry, *self.lines, "  ret void", "}"])
 

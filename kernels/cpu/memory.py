@@ -20,6 +20,8 @@ from numpy.typing import NDArray
 _CACHE_LINE = 64
 _HUGE_PAGE = 2 << 20
 _POOLED_FROM = 1 << 20
+# The system may take back idle blocks of this size when it is short. Saying so costs too much for smaller ones.
+_RECLAIMABLE_FROM = 16 << 20
 _IDLE_BLOCKS = 8
 _IDLE_SHARE_OF_RAM = 1 / 8
 
@@ -87,8 +89,8 @@ class _Lease:
     def __del__(self, exiting: Any = sys.is_finalizing) -> None:
         if exiting():
             return
-        # The system may now take the pages back whenever it is short of them.
-        self._block.advise("MADV_FREE")
+        if self._block.size >= _RECLAIMABLE_FROM:
+            self._block.advise("MADV_FREE")
         _idle.append(self._block)
         most = _IDLE_SHARE_OF_RAM * os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE
         with contextlib.suppress(IndexError):

@@ -25,7 +25,7 @@ from .jit import Library, Processor
 
 # A thread takes some 100 microseconds to wake: it has to get this many elements to earn that back.
 _WORK_PER_THREAD = 1 << 19
-_TASKS_PER_THREAD = 16
+_TASKS_PER_THREAD = 6
 
 
 @dataclass(frozen=True)

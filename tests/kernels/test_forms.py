@@ -33,7 +33,7 @@ def compute(device, form, values, indices, counts, limit):
     with device.active() as queue:
         given = {name: device.from_host(index) for name, index in indices.items()}
         views |= sort_edges(device, queue, given, {name: counts[name] for name in indices})
-        call(queue, [views[name].address for name in (*call.plan.inputs, *call.plan.outputs, *call.plan.lookups)])
+        call.run(queue, [views[name].address for name in (*call.plan.inputs, *call.plan.outputs, *call.plan.lookups)])
     return {name: device.to_host(views[partial_name(name)].owner) for name in form.wanted}
 
 
