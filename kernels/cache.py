@@ -53,16 +53,10 @@ def plan(problem: Problem, tuning: Tuning, lean: bool) -> Plan:
 _programs: dict[tuple[Runtime, Problem, bool], Program] = {}
 _compiling = threading.Lock()
 
-
-def _reset_lock() -> None:
-    global _compiling
-    _compiling = threading.Lock()
-
-
 if hasattr(os, "register_at_fork"):
     # A fork waits for a compilation: the child would inherit LLVM in the middle of it.
     os.register_at_fork(
-        before=lambda: _compiling.acquire(), after_in_parent=lambda: _compiling.release(), after_in_child=_reset_lock
+        before=_compiling.acquire, after_in_parent=_compiling.release, after_in_child=_compiling.release
     )
 
 

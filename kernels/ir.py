@@ -205,6 +205,11 @@ def count_of(index: str) -> Name:
     return Name(f"{index}_count")
 
 
+def task_counts(index: str, walks: bool) -> list[str]:
+    """The parameters whose sum is a kernel's number of tasks."""
+    return [count_of(name).text for name in ((index, CUTS) if walks else (index,))]
+
+
 @dataclass(frozen=True)
 class Parameters:
     """A kernel's arguments, in the order in which they are passed."""
@@ -240,7 +245,7 @@ class Kernel:
         """Everything that the body uses and does not define."""
         buffers: set[str] = set()
         lookups: set[str] = set()
-        used = {count_of(index).text for index in (self.index, *[CUTS] * self.walks)}
+        used = set(task_counts(self.index, self.walks))
         defined = {name.text for name in (TASK, COLUMN, COLUMN_END, PART, WORKER)}
         for statement in flatten(self.body):
             if isinstance(statement, Let | For):

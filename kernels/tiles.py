@@ -10,7 +10,7 @@ stored in the workspace and added afterwards. Each piece belongs to the tile in 
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 from .ir import CUTS, PART, ROW, TASK, Expr, For, If, Kernel, Let, Lookup, Name, Set, Statement, Symbolic, count_of, op
 from .walk import lookup_name, offsets_name
@@ -50,10 +50,6 @@ def tile_arguments(edges: int, tile: int, begin: int) -> dict[str, int]:
         RING_BEGIN.text: begin - begin % ring,
         RING_ROWS.text: ring,
     }
-
-
-def task_count(index: str, walks: bool, arguments: Mapping[str, int]) -> int:
-    return arguments[count_of(index).text] + walks * arguments[count_of(CUTS).text]
 
 
 def ring_row() -> Symbolic:

@@ -137,10 +137,9 @@ def measure(case: Case, device: Device, threads: int, budget: float, larger: Cas
         result["threading"] = {
             "threads": more_threads,
             **{name: times[name] / times[f"threaded {name}"] for name in forms},
+            **_hub_speedups(calls, more_threads, budget / 4),
         }
     result["tiny_call"] = _tiny_call(device)
-    if more_threads > threads:
-        result["threading"] |= _hub_speedups(calls, more_threads, budget / 4)
     if larger:
         big = Calls(larger, device, threads)
         pair = meters.medians({"small": calls.both, "large": big.both}, budget)

@@ -73,7 +73,7 @@ class _Printer:
         yield f"  const i64 warp = (i64)blockIdx.x * {tuning.warps_per_block} + threadIdx.x / 32;"
         yield f"  const i64 task = warp / {abreast};"
         yield f"  const i64 column = (i64)blockIdx.y * {abreast} + warp % {abreast}, column_end = column + 1;"
-        tasks = " + ".join(ir.count_of(index).text for index in (kernel.index, *[ir.CUTS] * kernel.walks))
+        tasks = " + ".join(ir.task_counts(kernel.index, kernel.walks))
         yield f"  if (task >= {tasks}) return;"
         yield from self.block(kernel.body)
         yield "}"

@@ -7,10 +7,9 @@ from dataclasses import dataclass, field
 
 from .. import disk
 from ..cache import NotCompiledError
-from ..ir import Kernel
+from ..ir import Kernel, task_counts
 from ..plan import WORKSPACE, Plan
 from ..runtime import Allocator, Launcher, Program, Rounds, View
-from ..tiles import task_count
 from ..tuning import Tuning
 from . import nvrtc, sort
 from .driver import Driver, Function
@@ -73,7 +72,7 @@ class _Program:
         table, addresses = [], self.plan.addresses
         for numbers, arguments in rounds:
             for launch in (self.plan.launches[number] for number in numbers):
-                if tasks := task_count(launch.index, launch.walks, arguments):
+                if tasks := sum(arguments[name] for name in task_counts(launch.index, launch.walks)):
                     names, scalars = launch.parameters.names, launch.parameters.scalars
                     # Each pointer is one of the call's addresses, plus an offset if it is a workspace buffer.
                     slots = [
