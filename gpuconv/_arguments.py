@@ -10,7 +10,8 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from .interop import type_name
+from .interop import describe, framework_of, type_name
+from .interop.framework import Framework
 
 T = TypeVar("T")
 
@@ -52,16 +53,30 @@ def float_dtype(name: str, value: Any) -> np.dtype[Any]:
     raise TypeError(f"{name} is {reprlib.repr(value)}; expected float32 or float64")
 
 
-def common_dtype(arrays: Mapping[str, Any]) -> np.dtype[Any]:
+def dtype_name(framework: Framework | None, array: Any) -> str:
+    return framework.dtype_name(array) if framework else str(array.dtype)
+
+
+def common_dtype(arrays: Mapping[str, Any], framework: Framework | None = None) -> str:
     """The one floating-point type of all `arrays`, which are keyed by argument name."""
     first = next(iter(arrays))
-    dtype: np.dtype[Any] = arrays[first].dtype
-    if dtype not in _FLOATS:
+    dtype = dtype_name(framework, arrays[first])
+    if dtype not in ("float32", "float64"):
         raise TypeError(f"{first} has dtype {dtype}; expected float32 or float64")
     for name, array in arrays.items():
-        if array.dtype != dtype:
-            raise TypeError(f"{name} has dtype {array.dtype}; expected {dtype}, as {first} has")
+        if array.dtype != arrays[first].dtype:
+            raise TypeError(f"{name} has dtype {dtype_name(framework, array)}; expected {dtype}, as {first} has")
     return dtype
+
+
+def same_place(framework: Framework, arrays: Mapping[str, Any]) -> str:
+    """The description that all `arrays` have to share with the first, which is the framework's."""
+    first = next(iter(arrays))
+    place = framework.describe(arrays[first])
+    for name, array in arrays.items():
+        if framework_of(array) is not framework or framework.describe(array) != place:
+            raise TypeError(f"{name} is {describe(name, array)}; expected {place}, as {first} is")
+    return place
 
 
 _GRADIENTS = {

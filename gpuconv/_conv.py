@@ -4,11 +4,14 @@ from __future__ import annotations
 
 from typing import Any
 
-from ._arguments import gradient_names
-from ._dispatch import run
+import numpy as np
+
+from . import _dispatch, _traced
+from ._arguments import gradient_names, instance
 from ._graph import Graph
 from ._options import Options
 from ._tensor_product import TensorProduct
+from .interop import framework_of
 
 
 def conv(
@@ -30,12 +33,13 @@ def conv(
         y: (num_edges, irreps_in2.dim) edge attributes, usually spherical harmonics.
         w: (num_edges, weight_numel) weights.
         graph: the edges, on the arrays' device.
-        out: an array to overwrite with the result. It may not overlap an input.
+        out: an array to overwrite with the result. It may not overlap an input. Not for torch or jax.
         stream: a CuPy stream to use in place of the current one.
         options: see `Options`.
 
     Returns:
-        (num_nodes, irreps_out.dim), of the inputs' library, device and dtype.
+        (num_nodes, irreps_out.dim), of the inputs' library, device and dtype. A torch or jax result can be
+        differentiated to any order.
 
     >>> import numpy as np
     >>> tp = TensorProduct.channelwise("2x0e", "0e")
@@ -44,7 +48,7 @@ def conv(
     array([[ 0.,  0.],
            [11., 22.]])
     """
-    return run(tp, (), (x, y, w), graph, () if out is None else (out,), stream, options)[0]
+    return _run(tp, (), (x, y, w), graph, () if out is None else (out,), stream, options)[0]
 
 
 def conv_vjp(
@@ -79,7 +83,27 @@ def conv_vjp(
             if out[at] is not None and name not in names:
                 raise ValueError(f"out[{at}] is given; expected None, as wrt is {wrt!r} and lacks {name!r}")
         outs = tuple(out["xyw".index(name)] for name in names)
-    results = run(tp, names, (x, y, w, dz), graph, outs, stream, options)
+    results = _run(tp, names, (x, y, w, dz), graph, outs, stream, options)
     dx = results.pop(0) if "x" in names else None
     dy = results.pop(0) if "y" in names else None
     return dx, dy, results.pop() if results else None
+
+
+def _run(
+    tp: TensorProduct,
+    wrt: tuple[str, ...],
+    inputs: tuple[Any, ...],
+    graph: Graph,
+    outs: tuple[Any, ...],
+    stream: Any,
+    options: Options | None,
+) -> list[Any]:
+    framework = None if type(inputs[0]) is np.ndarray else framework_of(inputs[0])
+    if framework is None:
+        return _dispatch.run(tp, wrt, inputs, graph, outs, stream, options)
+    if stream is not None:
+        raise TypeError(f"stream is given; expected None, as calls run on the stream that {framework.NAME} is using")
+    if any(out is not None for out in outs):
+        raise TypeError(f"out is given; expected None, as {framework.NAME} allocates the results")
+    product = instance("tp", tp, TensorProduct)._product
+    return _traced.convolve(framework, product, wrt, inputs, instance("graph", graph, Graph), options)

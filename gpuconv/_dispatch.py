@@ -1,4 +1,4 @@
-"""Checks a convolution's arguments and runs it.
+"""Checks a convolution's arguments and runs it, on NumPy or CuPy arrays.
 
 All that follows from types, shapes and strides is worked out once and kept, so a repeated call only
 allocates its outputs and supplies addresses.
@@ -7,25 +7,26 @@ allocates its outputs and supplies addresses.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from itertools import zip_longest
 from math import gcd
-from operator import itemgetter
+from operator import is_not, itemgetter
 from typing import Any
 
 from ._arguments import common_dtype, instance
 from ._graph import Graph
 from ._lowering import convolution
 from ._options import Options, options_or_default
+from ._resident import Resident
+from ._shapes import convolution_shapes, wrong_shape
 from ._tensor_product import TensorProduct
-from .interop import common_device
+from .interop import adopted, common_device
 from .interop.device import Device
 from .kernels.call import Call
-from .kernels.form import EDGE, RECEIVER, SENDER
-from .kernels.runtime import Allocator, View
+from .kernels.runtime import View
 from .kernels.storage import partial_name
 from .kernels.workspace import MANAGER
 
 _INPUTS = ("x", "y", "w", "dz")
-_ROWS = {"x": (SENDER, "sender"), "y": (EDGE, "edge"), "w": (EDGE, "edge"), "z": (RECEIVER, "node")}
 _MOST_SIGNATURES = 512
 
 
@@ -36,24 +37,23 @@ class _Checked:
         self, tp: Any, wrt: tuple[str, ...], inputs: Sequence[Any], graph: Any, outs: Sequence[Any], options: Any
     ) -> None:
         product = instance("tp", tp, TensorProduct)._product
-        counts = instance("graph", graph, Graph)._counts
+        instance("graph", graph, Graph)
         self.options = options_or_default(options)
         self.labels = [f"out[{'xyw'.index(name)}]" for name in wrt] or ["out"]
         given = [(name, name[-1], array) for name, array in zip(_INPUTS, inputs, strict=False)]
         given += [entry for entry in zip(self.labels, wrt or "z", outs, strict=False) if entry[2] is not None]
         arrays = {label: array for label, _, array in given}
         device = common_device(arrays)
-        if graph._device != device:
-            raise TypeError(f"graph was built from {graph._device}; expected {device}, as x is: use graph.to(like=x)")
-        self.dtype = common_dtype(arrays)
-        self.itemsize = self.dtype.itemsize
-        shapes = {operand: (counts[index], product.widths[operand][0]) for operand, (index, _) in _ROWS.items()}
+        if graph._resident is None or graph._resident.device != device:
+            raise TypeError(
+                f"graph was built from {graph._describe()}; expected {device}, as x is: use graph.to(like=x)"
+            )
+        common_dtype(arrays)
+        self.dtype, self.itemsize = inputs[0].dtype, inputs[0].itemsize
+        shapes = convolution_shapes(product, graph)
         for label, operand, array in given:
             if array.shape != shapes[operand]:
-                raise ValueError(
-                    f"{label} has shape {array.shape}; expected {shapes[operand]}: "
-                    f"one row per {_ROWS[operand][1]}, {product.widths[operand][1]} wide"
-                )
+                raise wrong_shape(product, label, operand, array.shape, shapes[operand])
         self.shapes = [shapes[operand] for operand in wrt or "z"]
         self.names = [*_INPUTS[: len(inputs)], *map(partial_name, wrt or "z")]
         self.problem = convolution(product, wrt, self.itemsize)
@@ -61,13 +61,13 @@ class _Checked:
         """Set once a call with these very strides has been bound."""
         self.used: Callable[[list[int]], Sequence[int]] = list
 
-    def bind(self, graph: Graph, views: Sequence[View], capturing: bool) -> Call:
+    def bind(self, edges: Resident, views: Sequence[View], capturing: bool) -> Call:
         strides = {name: view.stride for name, view in zip(self.names, views, strict=True)}
         limit, threads = self.options.workspace_limit, self.options.threads
         call = Call(
-            graph._device.runtime,
+            edges.device.runtime,
             self.problem,
-            graph._counts,
+            edges.counts,
             strides,
             limit=limit,
             threads=threads,
@@ -89,24 +89,30 @@ def run(
     outs: tuple[Any, ...],
     stream: Any,
     options: Options | None,
-    allocate: Allocator | None = None,
 ) -> list[Any]:
-    """`outs` is empty, or has an array or None for each result. `allocate` stands in for the workspace manager."""
+    """`outs` is empty, or has an array or None for each result."""
+    edges: Any
     try:
-        signature = graph._device.signature
-        key = (tp._product.text, wrt, graph._key, options and options._key, *map(signature, inputs))
+        edges = graph._resident
+        signature = edges.device.signature
+        key = (tp._product.text, wrt, edges.key, options and options._key, *map(signature, inputs))
         if outs:
             key += tuple(None if out is None else signature(out) for out in outs)
         checked = _checked.get(key)
     except (AttributeError, TypeError):
         key, checked = (), None
     if checked is None:
+        views = [adopted(name, array, stream) for name, array in zip(_INPUTS, inputs, strict=False)]
+        views += [adopted("out", array, stream) for array in outs]
+        if any(map(is_not, views, (*inputs, *outs))):
+            results = run(tp, wrt, (*views[: len(inputs)],), graph, (*views[len(inputs) :],), stream, options)
+            return [result if out is None else out for result, out in zip_longest(results, outs)]
         checked = _Checked(tp, wrt, inputs, graph, outs, options)
         if len(_checked) >= _MOST_SIGNATURES:
             _checked.clear()
         if key:
             _checked[key] = checked
-    device = graph._device
+    device = edges.device
     if outs:
         _check_outs(device, dict(zip(_INPUTS, inputs, strict=False)), dict(zip(checked.labels, outs, strict=True)))
 
@@ -122,15 +128,15 @@ def run(
             MANAGER.hold(queue, arrays)
         addresses = [device.address(array) for array in arrays]
         if checked.call and not gcd(*addresses) % checked.itemsize:
-            graph._run(checked.call, queue, checked.used(addresses), allocate)
+            edges.run(checked.call, queue, checked.used(addresses))
         elif not graph.num_edges:
             for result in results:
                 result.fill(0)
         else:
             views = [device.view(array) for array in arrays]
             copies = [view.owner for view, array in zip(views, arrays, strict=True) if view.owner is not array]
-            call = checked.bind(graph, views, queue.capturing)
-            graph._run(call, queue, checked.used([view.address for view in views]), allocate)
+            call = checked.bind(edges, views, queue.capturing)
+            edges.run(call, queue, checked.used([view.address for view in views]))
             if copies:
                 MANAGER.hold(queue, copies)
             else:

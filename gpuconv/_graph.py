@@ -2,24 +2,22 @@
 
 from __future__ import annotations
 
-import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from ._arguments import flag, integer
-from .interop import common_device, device_of
-from .interop.device import Device
-from .kernels.call import Call
+from ._arguments import dtype_name, flag, integer, same_place
+from ._lowering import OWNERS
+from ._resident import Resident
+from .interop import adopted, common_device, describe, device_of, framework_of, named_framework
+from .interop.framework import CONTAINERS, Container, Framework
 from .kernels.form import EDGE, RECEIVER, SENDER
-from .kernels.runtime import Allocator, Mark, Queue, View
-from .kernels.walk import MAX_COUNT, array_lengths, lookup_name, offsets_name
-from .kernels.workspace import MANAGER
+from .kernels.walk import MAX_COUNT, lookup_name, packed_places
 
-_FORMAT = 1
-_INDEX_TYPES = (np.dtype(np.int32), np.dtype(np.int64))
-_MOST_MARKS = 32
+_FORMATS = (1, 2)
+"""The second adds the name of a framework."""
 
 
 class Graph:
@@ -34,129 +32,90 @@ class Graph:
         num_senders: the rows of x, if it has ghost rows; otherwise `num_nodes`.
         check: raise IndexError if an index is out of range, which on CUDA waits for the device.
             If False, such an edge is dropped: it adds nothing and has zero gradient. That is how to pad.
+            Indices that torch or jax is tracing cannot be checked, and are treated as if it were False.
 
     >>> Graph(senders=np.array([0, 1, 1]), receivers=np.array([1, 0, 2]), num_nodes=3)
     Graph(num_nodes=3, num_senders=3, num_edges=3)
     """
 
-    _device: Device
-    _counts: dict[str, int]
-    _lookups: dict[str, View]
-    _key: tuple[Any, ...]
-    _addresses: dict[tuple[str, ...], list[int]]
-    _built: Mark | None
-    _place: object
-    _home: weakref.ref[object]
-    _captured: bool
-    _uses: dict[weakref.ref[object], Mark]
+    # NumPy and CuPy indices give a Resident. A framework's give the arrays of `walk.packed_shapes`.
+    _resident: Resident | None
+    _framework: Framework | None
+    _walk: tuple[Any, ...]
 
     def __init__(
         self, *, senders: Any, receivers: Any, num_nodes: int, num_senders: int | None = None, check: bool = True
     ) -> None:
-        given = {"senders": senders, "receivers": receivers}
-        device = common_device(given)
-        for name, array in given.items():
-            if array.dtype not in _INDEX_TYPES:
-                raise TypeError(f"{name} has dtype {array.dtype}; expected int32 or int64")
-            if array.ndim != 1 or array.size > MAX_COUNT:
-                raise ValueError(f"{name} has shape {array.shape}; expected one axis of at most {MAX_COUNT} edges")
-        if receivers.shape != senders.shape:
-            raise ValueError(f"receivers has shape {receivers.shape}; expected {senders.shape}, as senders has")
-        counts = {RECEIVER: integer("num_nodes", num_nodes, 0, MAX_COUNT)}
-        counts[SENDER] = counts[RECEIVER] if num_senders is None else integer("num_senders", num_senders, 0, MAX_COUNT)
+        framework = framework_of(senders)
+        if framework is None:
+            senders, receivers = adopted("senders", senders), adopted("receivers", receivers)
+            device = common_device({"senders": senders, "receivers": receivers})
+        else:
+            same_place(framework, {"senders": senders, "receivers": receivers})
+        _check_indices(framework, senders, receivers)
+        nodes = _count(framework, "num_nodes", num_nodes)
+        counts = (nodes, nodes if num_senders is None else _count(framework, "num_senders", num_senders))
         check = flag("check", check)
-        with device.active() as queue:
-            if check and queue.capturing:
-                raise RuntimeError(
-                    "check is True during a stream capture; expected False, as checking waits for the device"
-                )
-            lookups = sort_edges(device, queue, {SENDER: senders, RECEIVER: receivers}, counts)
-            built = None if check else queue.record()  # The check waits for the sort.
-            if check and device.to_host(lookups[offsets_name(RECEIVER)].owner[-1:])[0] < senders.size:
-                bound = "num_nodes" if num_senders is None else "num_senders"
-                _raise_first(device, "senders", senders, bound, counts[SENDER])
-                _raise_first(device, "receivers", receivers, "num_nodes", counts[RECEIVER])
-        self.__dict__.update(
-            _device=device,
-            _counts=counts | {EDGE: senders.size},
-            _key=(device.number, *counts.values(), senders.size),
-            _lookups=lookups,
-            _addresses={},
-            _built=built,
-            _place=queue.key[0],
-            _home=weakref.ref(queue.owner),
-            _captured=queue.capturing,
-            _uses={weakref.ref(queue.owner): built} if built else {},
-        )
+        if framework is None:
+            resident = Resident(device, senders, receivers, dict(zip(OWNERS, counts, strict=True)), check)
+            self._fill(resident, None, ())
+            refused, to_host = resident.refused, device.to_host
+        else:
+            self._fill(None, framework, framework.sort(OWNERS, (receivers, senders), counts))
+            refused, to_host = check and framework.concrete(self._walk[0]), framework.to_host
+            refused = refused and to_host(self._walk[0][-1:])[0] < senders.shape[0]
+        if refused:
+            _raise_first("senders", to_host(senders), "num_nodes" if num_senders is None else "num_senders", counts[1])
+            _raise_first("receivers", to_host(receivers), "num_nodes", counts[0])
 
-    def _run(self, call: Call, queue: Queue, addresses: Sequence[int], allocate: Allocator | None) -> None:
-        """Run a call over these edges, given the addresses of its inputs and outputs."""
-        names = call.plan.lookups
-        own = self._addresses.get(names)
-        if own is None:
-            own = self._addresses[names] = [self._lookups[name].address for name in names]
-        if not queue.asynchronous:
-            call.run(queue, [*addresses, *own], allocate)
-            return
-        self._enter(queue)
-        try:
-            call.run(queue, [*addresses, *own], allocate)
-        finally:
-            self._leave(queue)
-
-    def _enter(self, queue: Queue) -> None:
-        """Order a queue after the build."""
-        if self._captured and not queue.capturing:
-            raise RuntimeError("graph was built during a stream capture; expected it to be used only in that capture")
-        if self._built and (queue.capturing or queue.owner is not self._home()):
-            queue.wait(self._built)
-
-    def _leave(self, queue: Queue) -> None:
-        """Note each stream's last use: once we die, the pool lends our memory to any stream with our own's handle."""
-        if queue.capturing:
-            MANAGER.hold(queue, self._lookups)
-        elif mark := queue.record():
-            self._uses[weakref.ref(queue.owner)] = mark
-            for owner, earlier in list(self._uses.items()) if len(self._uses) > _MOST_MARKS else ():
-                if owner() is None and earlier.done():
-                    self._uses.pop(owner, None)
-
-    def __del__(self, hold: Any = MANAGER.hold_until) -> None:
-        if self.__dict__.get("_uses"):
-            hold(self._place, self._lookups, self._uses.values())
+    def _fill(self, resident: Resident | None, framework: Framework | None, walk: Sequence[Any]) -> None:
+        object.__setattr__(self, "_resident", resident)
+        object.__setattr__(self, "_framework", framework)
+        object.__setattr__(self, "_walk", tuple(walk))
 
     @property
     def num_nodes(self) -> int:
-        return self._counts[RECEIVER]
+        return self._resident.counts[RECEIVER] if self._resident else _last(self._walk[0]) - 1
 
     @property
     def num_senders(self) -> int:
-        return self._counts[SENDER]
+        return self._resident.counts[SENDER] if self._resident else _last(self._walk[1]) - 1
 
     @property
     def num_edges(self) -> int:
         """Dropped edges count too: y and w have a row for each."""
-        return self._counts[EDGE]
+        return self._resident.counts[EDGE] if self._resident else _last(self._walk[2])
+
+    def _describe(self) -> str:
+        return str(self._resident.device) if self._resident else describe("graph", self._walk[0])
 
     def to(self, *, like: Any) -> Graph:
         """The same graph for arrays of the library and device of `like`."""
-        device = device_of("like", like)
-        if device == self._device:
+        if describe("like", like) == self._describe():
             return self
         state = self._host_arguments()
-        with device.active():
-            moved = {name: device.from_host(state[name]) for name in ("senders", "receivers")}
+        if framework := framework_of(like):
+            moved = {name: framework.from_host(state[name], like) for name in ("senders", "receivers")}
+        else:
+            device = device_of("like", adopted("like", like))
+            with device.active():
+                moved = {name: device.from_host(state[name]) for name in ("senders", "receivers")}
         return Graph(**(state | moved), check=False)
 
     def _host_arguments(self) -> dict[str, Any]:
         """Constructor arguments for an equal graph, with -1 on dropped edges."""
+        if self._resident:
+            lookups = self._resident.to_host()
+        else:
+            assert self._framework
+            if len(self._walk[2].shape) != 2 or not self._framework.concrete(self._walk[2]):
+                raise TypeError("graph is traced or stacked; expected a single one whose indices can be read")
+            rows = self._framework.to_host(self._walk[2])
+            lookups = {name: rows[row] for name, (at, row) in packed_places(OWNERS).items() if at == 2}
         state: dict[str, Any] = {"num_nodes": self.num_nodes, "num_senders": self.num_senders}
-        with self._device.active() as queue:
-            self._enter(queue)
-            for name, owner, index in (("senders", RECEIVER, SENDER), ("receivers", SENDER, RECEIVER)):
-                order, rows = (self._device.to_host(self._lookups[lookup_name(owner, n)].owner) for n in (EDGE, index))
-                state[name] = np.empty_like(rows)
-                state[name][order] = rows
+        for name, owner, index in (("senders", RECEIVER, SENDER), ("receivers", SENDER, RECEIVER)):
+            state[name] = np.empty(self.num_edges, np.int32)
+            state[name][lookups[lookup_name(owner, EDGE)]] = lookups[lookup_name(owner, index)]
         return state
 
     def __setattr__(self, name: str, value: object) -> None:
@@ -176,38 +135,53 @@ class Graph:
 
     def __getstate__(self) -> dict[str, Any]:
         """Pickles hold NumPy arrays, so that they open where there is no GPU."""
-        return {"format": _FORMAT, **self._host_arguments()}
+        version = {"format": 2, "framework": self._framework.NAME} if self._framework else {"format": 1}
+        return version | self._host_arguments()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         arguments = dict(state)
-        if (version := arguments.pop("format")) != _FORMAT:
-            raise ValueError(f"the pickled Graph has format {version}; expected {_FORMAT}: upgrade gpuconv")
+        if (version := arguments.pop("format")) not in _FORMATS:
+            raise ValueError(f"the pickled Graph has format {version}; expected 1 or 2: upgrade gpuconv")
+        if version == 2:
+            framework = named_framework(arguments.pop("framework"))
+            arguments |= {name: framework.from_host(arguments[name], None) for name in ("senders", "receivers")}
         Graph.__init__(self, **arguments, check=False)
 
 
-def sort_edges(device: Device, queue: Queue, indices: Mapping[str, Any], counts: Mapping[str, int]) -> dict[str, View]:
-    """The edges in the order of each index, as the arrays that kernels walk."""
-    edges = next(iter(indices.values())).size
-    lookups = {name: device.view(device.empty((n,), np.int32)) for name, n in array_lengths(counts, edges).items()}
-    views = {name: (device.view(array), array.itemsize) for name, array in indices.items()}
-    scratch: list[View] = []
-
-    def allocate(size: int) -> View:
-        scratch.append(queue.allocate(size))
-        return scratch[-1]
-
-    if edges:
-        device.runtime.load_sort(queue.capturing)
-        device.runtime.sort(views, counts, edges, lookups, allocate)
-    else:
-        for view in lookups.values():
-            view.owner.fill(0)
-    MANAGER.hold(queue, (scratch, views, lookups) if queue.capturing else scratch)
-    return lookups
+def _last(array: Any) -> int:
+    length: int = array.shape[-1]  # Or a symbol that stands for one.
+    return length
 
 
-def _raise_first(device: Device, name: str, array: Any, bound: str, count: int) -> None:
-    values = device.to_host(array)
+def _check_indices(framework: Framework | None, senders: Any, receivers: Any) -> None:
+    for name, array in (("senders", senders), ("receivers", receivers)):
+        if dtype_name(framework, array) not in ("int32", "int64"):
+            raise TypeError(f"{name} has dtype {dtype_name(framework, array)}; expected int32 or int64")
+        if len(array.shape) != 1 or not ((framework and framework.symbolic(array.shape[0])) or len(array) <= MAX_COUNT):
+            raise ValueError(f"{name} has shape {tuple(array.shape)}; expected one axis of at most {MAX_COUNT} edges")
+    if framework.differ(receivers.shape[0], senders.shape[0]) if framework else receivers.shape != senders.shape:
+        raise ValueError(
+            f"receivers has shape {tuple(receivers.shape)}; expected {tuple(senders.shape)}, as senders has"
+        )
+
+
+def _count(framework: Framework | None, name: str, value: Any) -> Any:
+    return value if framework and framework.symbolic(value) else integer(name, value, 0, MAX_COUNT)
+
+
+def _raise_first(name: str, values: NDArray[Any], bound: str, count: int) -> None:
     outside = np.flatnonzero((values < 0) | (values >= count))
     if outside.size:
         raise IndexError(f"{name}[{outside[0]}] is {values[outside[0]]}; expected 0 <= index < {bound} = {count}")
+
+
+def _of_arrays(framework: Framework, walk: Sequence[Any]) -> Graph:
+    graph = Graph.__new__(Graph)
+    graph._fill(None, framework, walk)
+    return graph
+
+
+_FIELDS = ("receiver_offsets", "sender_offsets", "positions")
+CONTAINERS.append(
+    Container(Graph, "gpuconv.Graph", _FIELDS, lambda graph: graph._walk, _of_arrays, lambda graph: graph._framework)
+)

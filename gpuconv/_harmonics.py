@@ -5,14 +5,17 @@ from __future__ import annotations
 import math
 import numbers
 import reprlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
 from ._arguments import choice, common_dtype, flag, integer
 from ._irreps import MAX_DEGREE, parse_irreps
-from .interop import device_of
+from .interop import adopted, device_of, framework_of
+from .interop.framework import Framework
+
+_SHORTEST = 1e-12
 
 
 def spherical_harmonics(
@@ -34,28 +37,47 @@ def spherical_harmonics(
     wanted = _degrees(degrees)
     normalize = flag("normalize", normalize)
     choice("normalization", normalization, ("component", "norm", "integral"))
+    framework = framework_of(vectors)
+    if framework:
+        (vectors,) = framework.promoted([vectors])
+        return _harmonics(framework.namespace, framework.astype, framework, vectors, wanted, normalize, normalization)
+    vectors = adopted("vectors", vectors)
     device = device_of("vectors", vectors)
-    dtype = common_dtype({"vectors": vectors})
-    if vectors.shape[-1:] != (3,):
-        raise ValueError(f"vectors has shape {vectors.shape}; expected (..., 3)")
-    xp = device.namespace
     with device.active():
-        # The recurrences run in float64, so that a float32 result is rounded once.
-        x, y, z = (vectors[..., axis : axis + 1].astype(np.float64) for axis in range(3))
-        if normalize:
-            length = xp.maximum(xp.sqrt(x * x + y * y + z * z), 1e-12)
-            x, y, z = x / length, y / length, z / length
-        result = device.empty((*vectors.shape[:-1], sum(2 * degree + 1 for degree in wanted)), dtype)
-        centres: dict[int, list[int]] = {}
-        end = 0
-        for degree in wanted:
-            centres.setdefault(degree, []).append(end + degree)
-            end += 2 * degree + 1
-        for degree, order, value in _solid_harmonics(x, y, z, xp.ones_like(x), max(wanted, default=-1)):
-            square = {"component": 2 * degree + 1, "norm": 1, "integral": (2 * degree + 1) / (4 * math.pi)}
-            for centre in centres.get(degree, ()):
-                result[..., centre + order : centre + order + 1] = value * math.sqrt(square[normalization])
-        return result
+        return _harmonics(device.namespace, _astype, None, vectors, wanted, normalize, normalization)
+
+
+def _astype(array: Any, dtype: str) -> Any:
+    return array.astype(dtype)
+
+
+def _harmonics(
+    xp: Any,
+    astype: Callable[[Any, str], Any],
+    framework: Framework | None,
+    vectors: Any,
+    wanted: Sequence[int],
+    normalize: bool,
+    normalization: str,
+) -> Any:
+    dtype = common_dtype({"vectors": vectors}, framework)
+    if tuple(vectors.shape[-1:]) != (3,):
+        raise ValueError(f"vectors has shape {tuple(vectors.shape)}; expected (..., 3)")
+    # The recurrences run in float64, so that a float32 result is rounded once.
+    x, y, z = (astype(vectors[..., axis : axis + 1], "float64") for axis in range(3))
+    one = xp.ones_like(x)
+    if normalize:
+        # A zero vector, as on a padding edge, is divided by 1: its derivatives of every order are then finite.
+        square = x * x + y * y + z * z
+        length = xp.sqrt(xp.where(square == 0, one, xp.where(square < _SHORTEST**2, one * _SHORTEST**2, square)))
+        x, y, z = x / length, y / length, z / length
+    columns = {}
+    for degree, order, value in _solid_harmonics(x, y, z, one, max([-1, *wanted])):
+        if degree in wanted:
+            norm = {"component": 2 * degree + 1, "norm": 1, "integral": (2 * degree + 1) / (4 * math.pi)}
+            columns[degree, order] = astype(value * math.sqrt(norm[normalization]), dtype)
+    ordered = [columns[degree, order] for degree in wanted for order in range(-degree, degree + 1)]
+    return xp.concatenate(ordered or [vectors[..., :0]], axis=-1)
 
 
 def _solid_harmonics(x: Any, y: Any, z: Any, one: Any, most: int) -> Iterable[tuple[int, int, Any]]:

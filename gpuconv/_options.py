@@ -28,7 +28,8 @@ class Options:
                 object.__setattr__(self, name, integer(name, getattr(self, name), least, most))
 
     @property
-    def _key(self) -> tuple[int | None, ...]:
+    def _key(self) -> tuple[int | None, int | None]:
+        """The fields of `Settings`."""
         return self.workspace_limit, self.threads
 
 

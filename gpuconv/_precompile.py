@@ -2,14 +2,21 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
+
 from ._arguments import common_dtype, gradient_names, instance, integer
-from ._lowering import convolution
+from ._lowering import Product, convolution
 from ._options import Options, options_or_default
 from ._tensor_product import TensorProduct
-from .interop import device_of
+from ._traced import operations
+from .interop import adopted, describe, device_of, framework_of
 from .kernels import cache
+from .kernels.operation import Operation, parse
+from .kernels.runtime import Runtime
 
 
 def precompile(
@@ -20,17 +27,44 @@ def precompile(
     Args:
         tp: the tensor product.
         like: an array of the library, device and dtype that the calls will use.
-        derivatives: 0 for `conv` alone, 1 for `conv_vjp` too.
-        wrt: the gradients that `conv_vjp` will be asked for.
+        derivatives: 0 for `conv` alone, 1 for its gradients too. For torch and jax, 2 adds the backward pass
+            of those gradients, as in a force loss.
+        wrt: the first gradients that will be asked for.
         options: those of the calls.
     """
     product = instance("tp", tp, TensorProduct)._product
-    device, itemsize = device_of("like", like), common_dtype({"like": like}).itemsize
-    gradients = [(), gradient_names(wrt)][: 1 + integer("derivatives", derivatives, 0, 1)]
+    framework = framework_of(like)
+    like = like if framework else adopted("like", like)
+    describe("like", like)
+    itemsize = np.dtype(common_dtype({"like": like}, framework)).itemsize
+    names, options = gradient_names(wrt), options_or_default(options)
+    derivatives = integer("derivatives", derivatives, 0, 2 if framework else 1)
+    if framework:
+        problems = [operation.problem(itemsize) for operation in _operations(product, derivatives, names, options)]
+    else:
+        problems = [convolution(product, wanted, itemsize) for wanted in [(), names][: 1 + derivatives]]
     # A call that would not fit the limit uses lean kernels, and sizes are not known yet.
-    variants = (False,) if options_or_default(options).workspace_limit is None else (False, True)
-    with device.active() as queue:
-        device.runtime.load_sort(queue.capturing)
-        for names in gradients:
+    variants = (False,) if options.workspace_limit is None else (False, True)
+    with framework.loading(like) if framework else _loading(like) as (runtime, capturing):
+        runtime.load_sort(capturing)
+        for problem in problems:
             for lean in variants:
-                cache.program(device.runtime, convolution(product, names, itemsize), lean, capturing=queue.capturing)
+                cache.program(runtime, problem, lean, capturing=capturing)
+
+
+@contextmanager
+def _loading(like: Any) -> Iterator[tuple[Runtime, bool]]:
+    device = device_of("like", like)
+    with device.active() as queue:
+        yield device.runtime, queue.capturing
+
+
+def _operations(product: Product, derivatives: int, wrt: tuple[str, ...], options: Options) -> Iterator[Operation]:
+    """The forward pass, its backward pass by `wrt`, and the backward pass of that by all that it reads."""
+    for text, _, _ in operations(product, (), True, options._key):
+        yield (forward := parse(text))
+        wanted = tuple(at for at, name in enumerate(forward.form.inputs) if name in wrt)
+        for first, _, _ in forward.vjp((0,), wanted) if derivatives else ():
+            yield first
+            seeded, read = (tuple(range(len(names))) for names in (first.form.wanted, first.form.inputs))
+            yield from (term.operation for term in (first.vjp(seeded, read) if derivatives > 1 else ()))

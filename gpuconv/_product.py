@@ -1,4 +1,4 @@
-"""The tensor product with no graph: one result for each row, with broadcasting."""
+"""The tensor product with no graph, on NumPy or CuPy arrays: one result for each row, with broadcasting."""
 
 from __future__ import annotations
 
@@ -10,7 +10,8 @@ import numpy as np
 from ._arguments import common_dtype
 from ._lowering import Product, with_no_graph
 from ._options import Options
-from .interop import common_device
+from ._shapes import leading_shape, shapes_of
+from .interop import adopted, common_device
 from .kernels.call import Call
 from .kernels.form import EDGE
 from .kernels.storage import partial_name
@@ -19,21 +20,13 @@ from .kernels.workspace import MANAGER
 
 
 def row_by_row(product: Product, x: Any, y: Any, w: Any) -> Any:
-    arrays = {"x": x, "y": y, "w": w}
+    arrays = {"x": adopted("x", x), "y": adopted("y", y), "w": adopted("w", w)}
     device = common_device(arrays)
-    dtype = common_dtype(arrays)
-    for name, array in arrays.items():
-        width, known_as = product.widths[name]
-        if array.shape[-1:] != (width,):
-            raise ValueError(f"{name} has shape {array.shape}; expected (..., {width}): {known_as} wide")
-    shapes = f"x, y and w have shapes {x.shape}, {y.shape} and {w.shape}"
-    try:
-        leading = np.broadcast_shapes(*(array.shape[:-1] for array in arrays.values()))
-    except ValueError:
-        raise ValueError(f"{shapes}; expected leading axes that broadcast") from None
+    dtype = np.dtype(common_dtype(arrays))
+    leading = leading_shape(product, arrays, np)
     rows, width = math.prod(leading), product.widths["z"][0]
     if rows > MAX_COUNT:
-        raise ValueError(f"{shapes}, which give {rows} rows; expected at most {MAX_COUNT}")
+        raise ValueError(f"{shapes_of(arrays)}, which give {rows} rows; expected at most {MAX_COUNT}")
 
     with device.active() as queue:
         z = device.empty((rows, width), dtype)

@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from . import _e3nn, _product
+from . import _e3nn, _product, _traced
 from ._arguments import choice, flag
 from ._instructions import MAX_PATHS, Instruction, parse_instructions, parse_variances, path_scales
 from ._irreps import MAX_DEGREE, Irreps, Term, parse_irreps
 from ._lowering import Product
+from .interop import framework_of
 
 _FORMAT = 1
 _MAX_WIDTH = 1 << 28
@@ -138,6 +139,8 @@ class TensorProduct:
         >>> tp(np.ones((5, 1, 12)), np.ones((7, 3)), np.ones(12)).shape
         (5, 7, 36)
         """
+        if framework := framework_of(x):
+            return _traced.row_by_row(framework, self._product, x, y, w)
         return _product.row_by_row(self._product, x, y, w)
 
     def __setattr__(self, name: str, value: object) -> None:

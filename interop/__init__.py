@@ -2,20 +2,62 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from . import cupy, numpy
+from . import cupy, dlpack, numpy
 from .device import Device
+from .framework import Framework
 
 RECOGNISERS: list[Callable[[Any], Device | None]] = [numpy.recognise, cupy.recognise]
 
 
+def framework_of(array: Any) -> Framework | None:
+    """The adapter for a torch or jax array. Whoever holds one has imported its library."""
+    if "torch" in sys.modules and isinstance(array, getattr(sys.modules["torch"], "Tensor", ())):
+        from . import torch
+
+        return torch
+    if "jax" in sys.modules and isinstance(array, getattr(sys.modules["jax"], "Array", ())):
+        from . import jax
+
+        return jax
+    return None
+
+
+def named_framework(name: str) -> Framework:
+    if name == "torch":
+        from . import torch
+
+        return torch
+    from . import jax
+
+    return jax
+
+
+def _recognised(array: Any) -> Device | None:
+    return next(filter(None, (recognise(array) for recognise in RECOGNISERS)), None)
+
+
+def adopted(name: str, array: Any, stream: Any = None) -> Any:
+    """A NumPy or CuPy view of an array of some other library that exports DLPack. Anything else is left alone."""
+    if not dlpack.foreign(array) or _recognised(array) or framework_of(array):
+        return array
+    return dlpack.view(name, array, stream)
+
+
+def describe(name: str, array: Any) -> str:
+    if framework := framework_of(array):
+        return framework.describe(array)
+    return str(device_of(name, adopted(name, array)))
+
+
 def device_of(name: str, array: Any) -> Device:
-    for recognise in RECOGNISERS:
-        if device := recognise(array):
-            return device
-    raise TypeError(f"{name} has type {type_name(array)}; expected a NumPy or CuPy array")
+    """For a NumPy or CuPy array."""
+    if device := _recognised(array):
+        return device
+    raise TypeError(f"{name} has type {type_name(array)}; expected an array of NumPy, CuPy, torch, jax or DLPack")
 
 
 def type_name(value: Any) -> str:
@@ -24,10 +66,11 @@ def type_name(value: Any) -> str:
 
 def common_device(arrays: Mapping[str, Any]) -> Device:
     """The one device of all `arrays`, which are keyed by argument name."""
-    (first, device), *others = ((name, device_of(name, array)) for name, array in arrays.items())
-    for name, other in others:
-        if other != device:
-            raise TypeError(f"{name} is {other}; expected {device}, as {first} is")
+    first = next(iter(arrays))
+    device = device_of(first, arrays[first])
+    for name, array in arrays.items():
+        if _recognised(array) != device:
+            raise TypeError(f"{name} is {describe(name, array)}; expected {device}, as {first} is")
     return device
 
 

@@ -76,11 +76,16 @@ def recognise(array: Any, cupy: Any = None) -> CupyDevice | None:
     return cuda_device(cupy, array.device.id) if cupy and isinstance(array, cupy.ndarray) else None
 
 
-def current_device() -> CupyDevice:
+def library() -> Any:
+    """CuPy, which loads and launches the kernels whoever owns the arrays."""
     try:
-        cupy = importlib.import_module("cupy")
+        return importlib.import_module("cupy")
     except ImportError as error:
         raise RuntimeError("CUDA needs CuPy: install gpuconv with its cuda12 or cuda13 extra") from error
+
+
+def current_device() -> CupyDevice:
+    cupy = library()
     try:
         return cuda_device(cupy, cupy.empty(1).device.id)
     except RuntimeError as error:

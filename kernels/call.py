@@ -8,7 +8,7 @@ from functools import partial
 from . import cache
 from .arena import fit
 from .form import EDGE
-from .runtime import Allocator, Queue, Runtime
+from .runtime import Queue, Runtime
 from .workspace import MANAGER
 
 
@@ -33,19 +33,16 @@ class Call:
         fixed = {f"{name}_stride": stride for name, stride in strides.items()}
         fixed |= {block.name: block.offset for block in arena.blocks}
         rounds = ((launches, fixed | arguments) for launches, arguments in arena.rounds())
-        self._launch = cache.program(runtime, problem, arena.lean, capturing=capturing).bind(rounds, arena.workers)
+        self.launch = cache.program(runtime, problem, arena.lean, capturing=capturing).bind(rounds, arena.workers)
+        """Takes the addresses of the Plan's inputs, outputs and lookups, and then that of `size` bytes of scratch."""
 
-    def run(self, queue: Queue, addresses: list[int], allocate: Allocator | None = None) -> None:
-        """`addresses` are those of the Plan's inputs, outputs and lookups.
-
-        Scratch is leased from the workspace manager, unless the caller has an allocator of its own.
-        """
-        if allocate or not self.size:
-            scratch = allocate(self.size) if allocate else None
-            self._launch([*addresses, scratch.address if scratch else 0])
+    def run(self, queue: Queue, addresses: list[int]) -> None:
+        """Launch with scratch from the workspace manager."""
+        if not self.size:
+            self.launch([*addresses, 0])
             return
         lease = MANAGER.lease(queue, self.size, self._limit)
         try:
-            self._launch([*addresses, lease.view.address])
+            self.launch([*addresses, lease.view.address])
         finally:
             MANAGER.give_back(queue, lease)

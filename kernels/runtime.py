@@ -85,6 +85,12 @@ class Runtime(Protocol):
 
     def workers(self, threads: int | None) -> int: ...
 
+    def expect_writes(self, address: int, size: int) -> None:
+        """A hint that memory fresh from a framework's allocator is about to be written all over."""
+
+    def sort_bytes(self, edges: int, indices: int) -> int:
+        """The scratch that `sort` needs."""
+
     def load_sort(self, capturing: bool = False) -> object:
         """Make `sort` ready to run."""
 
@@ -94,6 +100,6 @@ class Runtime(Protocol):
         counts: Mapping[str, int],
         edges: int,
         results: Mapping[str, View],
-        allocate: Allocator,
+        scratch: int,
     ) -> None:
         """Fill the arrays of `walk.array_lengths` from contiguous indices, each given with its item size."""

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from .form import EDGE
 
@@ -30,3 +31,18 @@ def array_lengths(counts: Mapping[str, int], edges: int) -> dict[str, int]:
         lengths[offsets_name(owner)] = count + 1
         lengths |= {lookup_name(owner, index): edges for index in (EDGE, *counts)}
     return lengths
+
+
+def packed_shapes(counts: Sequence[Any], edges: Any) -> list[tuple[Any, ...]]:
+    """The same numbers as a framework holds them: each owner's offsets, then one matrix of all the rest.
+
+    Every count can be read off these shapes. Exported programs hold such arrays, so the layout is fixed.
+    """
+    return [*((count + 1,) for count in counts), (len(counts) * (len(counts) + 1), edges)] if counts else []
+
+
+def packed_places(owners: Sequence[str]) -> dict[str, tuple[int, int]]:
+    """Which of the packed arrays each name is in, and in which row."""
+    rows = [lookup_name(owner, index) for owner in owners for index in (EDGE, *owners)]
+    places = {offsets_name(owner): (at, 0) for at, owner in enumerate(owners)}
+    return places | {name: (len(owners), row) for row, name in enumerate(rows)}

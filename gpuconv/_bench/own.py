@@ -19,6 +19,7 @@ from .._tensor_product import TensorProduct
 from ..interop.device import Device
 from ..kernels.costs import operand_bytes
 from ..kernels.cpu.pool import available_cores
+from ..kernels.form import EDGE, RECEIVER, SENDER
 from . import meters
 from .case import Case
 from .floor import Floor
@@ -121,7 +122,7 @@ def measure(case: Case, device: Device, threads: int, budget: float, larger: Cas
     times = meters.medians(jobs, budget)
 
     forms = {"forward": forward_form(case.tp._product), "backward": backward_form(case.tp._product, ("x", "y", "w"))}
-    counts, itemsize = calls.graph._counts, calls.w.itemsize
+    counts, itemsize = {RECEIVER: case.nodes, SENDER: case.nodes, EDGE: case.edges}, calls.w.itemsize
     outputs = sum(operand_bytes(form, form.wanted, counts, itemsize) for form in forms.values())
     result: dict[str, Any] = {
         "status": "ok" if error <= TOLERANCES[case.dtype] else "wrong",

@@ -27,6 +27,11 @@ _IDLE_SHARE_OF_RAM = 1 / 8
 
 _OBJECT_HEADER = object.__basicsize__
 _word_at = ctypes.c_size_t.from_address
+_madvise = None
+if hasattr(mmap, "MADV_HUGEPAGE"):
+    _madvise = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_size_t, ctypes.c_size_t, ctypes.c_int)(
+        ("madvise", ctypes.CDLL(None))
+    )
 
 
 def allocate(size: int) -> NDArray[np.uint8]:
@@ -41,6 +46,13 @@ def allocate(size: int) -> NDArray[np.uint8]:
 def address(array: NDArray[Any]) -> int:
     # NumPy's ABI puts the data pointer first in the object. Every public way to it is ten times slower.
     return _word_at(id(array) + _OBJECT_HEADER).value
+
+
+def prefer_huge_pages(address: int, size: int) -> None:
+    """For memory of another allocator's. A fault for every 4 kB takes longer than a kernel takes to fill them."""
+    if size >= 2 * _HUGE_PAGE and _madvise:
+        start = address + -address % mmap.PAGESIZE
+        _madvise(start, (address + size - start) // mmap.PAGESIZE * mmap.PAGESIZE, mmap.MADV_HUGEPAGE)
 
 
 def release() -> None:

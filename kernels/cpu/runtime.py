@@ -15,11 +15,11 @@ from numpy.typing import NDArray
 from ..form import EDGE
 from ..ir import PARTS, Kernel, count_of
 from ..plan import Plan
-from ..runtime import Allocator, Launcher, Program, Rounds, View
+from ..runtime import Launcher, Program, Rounds, View
 from ..tiles import TILE
 from ..tuning import Tuning
 from ..walk import lookup_name, offsets_name
-from . import jit, pool
+from . import jit, memory, pool
 from .emit import emit, table_names
 from .jit import Library, Processor
 
@@ -45,6 +45,11 @@ class CpuRuntime:
     def load(self, plan: Plan, code: bytes) -> Program:
         return _Program(plan, Library(code, self.processor))
 
+    expect_writes = staticmethod(memory.prefer_huge_pages)
+
+    def sort_bytes(self, edges: int, indices: int) -> int:
+        return 0
+
     def load_sort(self, capturing: bool = False) -> None:
         """NumPy sorts."""
 
@@ -54,7 +59,7 @@ class CpuRuntime:
         counts: Mapping[str, int],
         edges: int,
         results: Mapping[str, View],
-        allocate: Allocator,
+        scratch: int,
     ) -> None:
         given = {name: _array(view.address, edges, itemsize) for name, (view, itemsize) in indices.items()}
         kept = np.logical_and.reduce([(given[name] >= 0) & (given[name] < counts[name]) for name in given])

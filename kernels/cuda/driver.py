@@ -22,6 +22,14 @@ _ELF = b"\x7fELF"
 
 
 @dataclass(frozen=True)
+class _Handle:
+    value: int
+
+    def __cuda_stream__(self) -> tuple[int, int]:
+        return 0, self.value
+
+
+@dataclass(frozen=True)
 class Driver:
     """One device of a module that behaves as `cupy` does."""
 
@@ -50,6 +58,14 @@ class Driver:
         """Make this device current, and `stream` if one is given. Every other method needs that."""
         with self.current(), nullcontext() if stream is None else stream:
             yield StreamQueue(self, self.cupy.cuda.get_current_stream())
+
+    @contextmanager
+    def borrowed(self, handle: int) -> Iterator[StreamQueue]:
+        """`active`, on a stream that a framework owns."""
+        cuda = self.cupy.cuda
+        stream = cuda.Stream.from_external(_Handle(handle)) if handle > _PER_THREAD_STREAM else None
+        with self.active(stream or (cuda.Stream.ptds if handle == _PER_THREAD_STREAM else cuda.Stream.null)) as queue:
+            yield queue
 
     def empty(self, shape: tuple[int, ...], dtype: Any) -> Any:
         """From the user's allocator, on the current stream."""

@@ -9,7 +9,7 @@ from .. import disk
 from ..cache import NotCompiledError
 from ..ir import Kernel, task_counts
 from ..plan import WORKSPACE, Plan
-from ..runtime import Allocator, Launcher, Program, Rounds, View
+from ..runtime import Launcher, Program, Rounds, View
 from ..tuning import Tuning
 from . import nvrtc, sort
 from .driver import Driver, Function
@@ -38,6 +38,12 @@ class CudaRuntime:
         functions = self.driver.load(code, [launch.name for launch in plan.launches]) if code else {}
         return _Program(plan, functions, self.tuning)
 
+    def expect_writes(self, address: int, size: int) -> None:
+        """Device memory takes no page faults."""
+
+    def sort_bytes(self, edges: int, indices: int) -> int:
+        return sort.scratch_offsets(edges, indices)[-1]
+
     def load_sort(self, capturing: bool = False) -> Mapping[str, Function]:
         if not self._sort:
             if capturing:
@@ -52,14 +58,14 @@ class CudaRuntime:
         counts: Mapping[str, int],
         edges: int,
         results: Mapping[str, View],
-        allocate: Allocator,
+        scratch: int,
     ) -> None:
         functions = self.load_sort()
 
         def launch(name: str, blocks: int, threads: int, addresses: Sequence[int], integers: Sequence[int]) -> None:
             functions[name]((blocks,), threads, addresses, integers)
 
-        sort.sort(launch, indices, counts, edges, results, allocate)
+        sort.sort(launch, indices, counts, edges, results, scratch)
 
 
 @dataclass(frozen=True)

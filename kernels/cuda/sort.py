@@ -6,9 +6,11 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from importlib.resources import files
+from itertools import accumulate
 
+from ..arena import ALIGNMENT
 from ..form import EDGE
-from ..runtime import Allocator, View
+from ..runtime import View
 from ..walk import lookup_name, offsets_name
 
 _DIGIT_BITS = 8
@@ -29,18 +31,28 @@ def kernel_names() -> list[str]:
     return re.findall(r"__global__ void (\w+)", source())
 
 
+def _tile(edges: int) -> int:
+    return max(_MIN_TILE, -(-edges // _MAX_TILES))
+
+
+def scratch_offsets(edges: int, indices: int) -> list[int]:
+    """Where each of the sort's buffers starts, and then where the last one ends."""
+    digits = 1 << _DIGIT_BITS
+    lengths = (digits * -(-edges // _tile(edges)), digits, edges, edges, *[edges] * indices)
+    return list(accumulate((4 * length + -4 * length % ALIGNMENT for length in lengths), initial=0))
+
+
 def sort(
     launch: Launch,
     indices: Mapping[str, tuple[View, int]],
     counts: Mapping[str, int],
     edges: int,
     results: Mapping[str, View],
-    allocate: Allocator,
+    scratch: int,
 ) -> None:
-    tile = max(_MIN_TILE, -(-edges // _MAX_TILES))
+    tile = _tile(edges)
     tiles, blocks, digits = -(-edges // tile), -(-edges // _THREADS), 1 << _DIGIT_BITS
-    scratch = [allocate(4 * length) for length in (digits * tiles, digits, edges, edges, *[edges] * len(indices))]
-    histogram, totals, dropped, spare, *narrowed = (view.address for view in scratch)
+    histogram, totals, dropped, spare, *narrowed, _ = (scratch + at for at in scratch_offsets(edges, len(indices)))
     rows = dict(zip(indices, narrowed, strict=True))
     for number, (name, (view, itemsize)) in enumerate(indices.items()):
         launch(

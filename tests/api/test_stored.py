@@ -34,5 +34,5 @@ def test_a_device_graph_opens_on_the_host(cuda):
 
 @pytest.mark.parametrize("kind", [gpuconv.TensorProduct, gpuconv.Graph])
 def test_a_later_format_is_refused(kind):
-    with pytest.raises(ValueError, match="has format 99; expected 1: upgrade gpuconv"):
+    with pytest.raises(ValueError, match=r"has format 99; expected 1.*: upgrade gpuconv"):
         kind.__new__(kind).__setstate__({"format": 99})

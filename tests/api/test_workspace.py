@@ -9,12 +9,11 @@ import numpy as np
 import pytest
 
 import gpuconv
-from gpuconv import _dispatch, workspace
+from gpuconv import workspace
 from gpuconv.interop import named_device
 from gpuconv.interop.cupy import cuda_device
 from gpuconv.kernels.cpu import memory
 from gpuconv.kernels.cuda.driver import StreamQueue
-from gpuconv.kernels.runtime import View
 from gpuconv.kernels.workspace import MANAGER, MOST_QUEUES
 
 from ..concurrency import fetch, new_stream, stall
@@ -223,20 +222,6 @@ def test_blocks_of_dead_cpu_threads_are_used_again():
         thread.join()
     gc.collect()
     assert workspace.stats().streams == 1 and workspace.stats().reserved == workspace.stats().peak > 0
-
-
-def test_a_callers_allocator_stands_in_for_the_pool(device):
-    case, lent = sample(small()), []
-    tp, x, y, w, graph, _ = case.on(device)
-
-    def allocate(size):
-        lent.append(device.empty((size,), np.uint8))
-        return View(device.address(lent[-1]), 0, lent[-1])
-
-    workspace.release()
-    (z,) = _dispatch.run(tp, (), (x, y, w), graph, (), None, None, allocate)
-    np.testing.assert_allclose(device.to_host(z), case.expected()[0], rtol=0, atol=1e-12)
-    assert len(lent) == 1 and lent[0].size > 0 and workspace.stats().peak == 0
 
 
 def test_a_failed_allocation_is_explained_and_survived(device, monkeypatch):

@@ -52,6 +52,7 @@ class Cupy:
         self._contexts = set()
         self._watch = None
         self._handles, self._free_handles = itertools.count(16, 16), []
+        self._queues = {}
         self._null_queues = [Queue(self._scheduler, device) for device in (0, 1)]
         self.RawModule = _bound(RawModule, self)
         self.cuda = SimpleNamespace(
@@ -70,12 +71,19 @@ class Cupy:
             nvrtc=Nvrtc(self),
         )
         self.cuda.Stream.null, self.cuda.Stream.ptds = self.cuda.Stream(null=True), self.cuda.Stream(ptds=True)
-        for name in ("arange", "broadcast_to", "copyto", "matmul", "maximum", "ones_like", "sqrt"):
+        for name in ("arange", "broadcast_to", "copyto", "matmul", "ones_like", "sqrt", "where"):
             setattr(self, name, partial(self._apply, getattr(np, name)))
 
     def empty(self, shape, dtype=float):
         memory = self._pool._malloc(math.prod(shape) * np.dtype(dtype).itemsize)
         return self.ndarray(self, np.ndarray(shape, dtype, memory.block), self._current.device, memory)
+
+    def concatenate(self, tup, axis=0):
+        return self._apply(lambda *parts: np.concatenate(parts, axis), *tup)
+
+    def from_dlpack(self, array):
+        """As the protocol asks, the producer is told which stream will use the memory."""
+        return array.__dlpack__(stream=self.cuda.get_current_stream().ptr or 1)
 
     def asarray(self, a):
         self._queue().refuse_in_capture("a copy from the host")
@@ -152,9 +160,18 @@ class Stream:
             # The handle of the stream that was destroyed last comes back first.
             self.device_id, self._own = cupy._current.device, Queue(cupy._scheduler, cupy._current.device)
             self.ptr = cupy._free_handles.pop() if cupy._free_handles else next(cupy._handles)
+            cupy._queues[self.ptr] = self._own
+
+    @classmethod
+    def from_external(cls, obj):
+        stream = cls(null=True)
+        version, stream.ptr = obj.__cuda_stream__()
+        stream._own = cls._cupy._queues[stream.ptr]
+        assert version == 0
+        return stream
 
     def __del__(self):
-        if self._own:
+        if self.device_id >= 0:
             self._cupy._free_handles.append(self.ptr)
 
     def _queue(self):

@@ -53,10 +53,13 @@ def test_every_name_exists(emulator):
     [
         "empty",
         "asarray",
+        "concatenate",
+        "from_dlpack",
         "RawModule",
         "RawModule.get_function",
         "cuda.Device",
         "cuda.Stream",
+        "cuda.Stream.from_external",
         "cuda.Stream.wait_event",
         "cuda.Event",
         "cuda.Event.record",

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import gpuconv
-from gpuconv._graph import sort_edges
 from gpuconv._lowering import backward_form, forward_form
+from gpuconv._resident import sort_edges
 from gpuconv.kernels.cache import Problem
 from gpuconv.kernels.call import Call
 from gpuconv.kernels.evaluate import evaluate

@@ -1,0 +1,31 @@
+"""Arrays of any other library that exports DLPack, seen as NumPy's or CuPy's with no copy."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from . import cupy
+
+_CPU, _CUDA, _PINNED, _MANAGED = 1, 2, 3, 13
+
+
+def foreign(array: Any) -> bool:
+    # A masked array exports its data alone.
+    return hasattr(array, "__dlpack__") and hasattr(array, "__dlpack_device__") and not isinstance(array, np.ndarray)
+
+
+def view(name: str, array: Any, stream: Any) -> Any:
+    kind, index = array.__dlpack_device__()
+    if kind not in (_CPU, _CUDA, _PINNED, _MANAGED):
+        raise TypeError(f"{name} is on DLPack device type {int(kind)}; expected the CPU or CUDA")
+    try:
+        if kind in (_CPU, _PINNED):
+            return np.from_dlpack(array)
+        library = cupy.library()
+        # The producer orders its work before that of the current stream.
+        with cupy.cuda_device(library, index).active(stream):
+            return library.from_dlpack(array)
+    except BufferError as error:
+        raise TypeError(f"{name} cannot be read through DLPack ({error}); expected an array that can") from error

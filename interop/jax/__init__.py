@@ -1,0 +1,1 @@
+"""jax arrays, through one primitive."""

@@ -1,0 +1,192 @@
+"""Runs an Operation, or the sort of a graph's edges, on a framework's raw buffers."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
+from itertools import product
+from typing import NamedTuple
+
+from .arena import fit
+from .cache import plan
+from .call import Call
+from .form import EDGE
+from .operation import Operation
+from .runtime import Allocator, Queue, Runtime, View
+from .storage import partial_name
+from .tuning import Tuning
+from .walk import MAX_COUNT, packed_places, packed_shapes
+
+_MOST_BATCHES = 512
+
+
+class Layout(NamedTuple):
+    """The shape of an array and its strides, in elements. Its last axis has to be contiguous."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+
+
+def dense(shape: Sequence[int]) -> Layout:
+    return Layout(tuple(shape), tuple(math.prod(shape[at + 1 :]) for at in range(len(shape))))
+
+
+class Batch:
+    """An Operation made ready for some layouts. Its results are dense.
+
+    A batch of graphs runs one member after another, with the same scratch, so nothing is expanded and each
+    member has the bits that it has alone. With no graph, batch axes join the rows where the strides allow.
+    """
+
+    def __init__(
+        self,
+        operation: Operation,
+        runtime: Runtime,
+        itemsize: int,
+        values: Sequence[Layout],
+        walk: Sequence[Layout],
+        capturing: bool = False,
+    ) -> None:
+        form, shapes = operation.form, ([layout.shape for layout in values], [layout.shape for layout in walk])
+        operation.check(*shapes)
+        self.shapes: list[tuple[int, ...]] = operation.result_shapes(*shapes)
+        self.size = 0
+        """Bytes of scratch."""
+        counts, layouts = operation.counts(*shapes), [*values, *map(dense, self.shapes)]
+        self._batch = self.shapes[0][:-2]
+        self.empty = not (counts[EDGE] and math.prod(self._batch))
+        """If so, there is nothing to run, and the results are zeros."""
+        if self.empty:
+            return
+        if not operation.owners:
+            self._batch, counts, layouts = _joined(self._batch, counts[EDGE], layouts)
+        names = (*form.inputs, *map(partial_name, form.wanted))
+        strides = {name: layout.strides[-2] for name, layout in zip(names, layouts, strict=True)}
+        limit, threads = operation.settings.workspace_limit, operation.settings.threads
+        self._call = Call(
+            runtime, operation.problem(itemsize), counts, strides, limit=limit, threads=threads, capturing=capturing
+        )
+        self.size = self._call.size
+        places = packed_places(operation.owners)
+        lookups = [places[name] for name in self._call.plan.lookups]
+        self._lookups = [(at, 4 * row * walk[at].strides[-2] if row else 0) for at, row in lookups]
+        self._steps = [_steps(layout, len(self._batch), itemsize) for layout in layouts]
+        self._steps += [_steps(walk[at], len(self._batch), 4) for at, _ in lookups]
+        self._result_bytes = [itemsize * math.prod(shape) for shape in self.shapes]
+        self._runtime = runtime
+
+    def run(
+        self, queue: Queue, values: Sequence[int], walk: Sequence[int], results: Sequence[int], scratch: int | None
+    ) -> None:
+        """All are addresses. `scratch` has `size` bytes; if it is None, they are leased from the workspace manager."""
+        for address, size in zip(results, self._result_bytes, strict=True):
+            self._runtime.expect_writes(address, size)
+        if scratch:
+            self._runtime.expect_writes(scratch, self.size)
+        first = [*values, *results, *[walk[at] + offset for at, offset in self._lookups]]
+        for addresses in _members(first, self._batch, self._steps) if self._batch else (first,):
+            if scratch is None:
+                self._call.run(queue, addresses)
+            else:
+                self._call.launch([*addresses, scratch])
+
+
+_batches: dict[tuple[object, ...], Batch] = {}
+
+
+def batch(
+    operation: Operation,
+    runtime: Runtime,
+    itemsize: int,
+    values: tuple[Layout, ...],
+    walk: tuple[Layout, ...],
+    capturing: bool = False,
+) -> Batch:
+    """A Batch, kept for the next call with these layouts."""
+    key = operation, runtime, itemsize, values, walk
+    if (found := _batches.get(key)) is None:
+        if len(_batches) >= _MOST_BATCHES:
+            _batches.clear()
+        found = _batches[key] = Batch(operation, runtime, itemsize, values, walk, capturing)
+    return found
+
+
+@lru_cache(maxsize=_MOST_BATCHES)
+def scratch_bytes(
+    operation: Operation,
+    tuning: Tuning,
+    workers: int,
+    itemsize: int,
+    values: tuple[tuple[int, ...], ...],
+    walk: tuple[tuple[int, ...], ...],
+) -> int:
+    """The `size` of the Batch for dense arrays of these shapes, found with no device and no compilation."""
+    shapes, counts = operation.result_shapes(values, walk), operation.counts(values, walk)
+    if not (counts[EDGE] and math.prod(shapes[0][:-2])):
+        return 0
+    if not operation.owners:
+        counts = _joined(shapes[0][:-2], counts[EDGE], [dense(shape) for shape in (*values, *shapes)])[1]
+    problem = operation.problem(itemsize)
+    return fit(lambda lean: plan(problem, tuning, lean), counts, operation.settings.workspace_limit, workers).size
+
+
+def _steps(layout: Layout, axes: int, itemsize: int) -> list[int]:
+    """The bytes from one member to the next, along each batch axis."""
+    return [itemsize * layout.strides[axis] if layout.shape[axis] > 1 else 0 for axis in range(axes)]
+
+
+def _members(first: Sequence[int], batch: Sequence[int], steps: Sequence[Sequence[int]]) -> Iterator[list[int]]:
+    for member in product(*map(range, batch)):
+        yield [start + sum(map(int.__mul__, member, own)) for start, own in zip(first, steps, strict=True)]
+
+
+def _joined(
+    batch: Sequence[int], rows: int, layouts: Sequence[Layout]
+) -> tuple[tuple[int, ...], dict[str, int], list[Layout]]:
+    """With no graph, rows are one more batch axis. Join the axes that follow each other, and take the longest."""
+    axes: list[tuple[int, list[int]]] = []
+    for axis, length in enumerate((*batch, rows)):
+        strides = [layout.strides[axis] if layout.shape[axis] > 1 else 0 for layout in layouts]
+        if axes and axes[-1][1] == [length * stride for stride in strides] and axes[-1][0] * length <= MAX_COUNT:
+            axes[-1] = axes[-1][0] * length, strides
+        elif length > 1:
+            axes.append((length, strides))
+    axes = sorted(axes, key=lambda axis: axis[0]) or [(1, [0] * len(layouts))]
+    lengths = tuple(length for length, _ in axes)
+    joined = [
+        Layout((*lengths, layout.shape[-1]), (*(strides[at] for _, strides in axes), 1))
+        for at, layout in enumerate(layouts)
+    ]
+    return lengths[:-1], {EDGE: lengths[-1]}, joined
+
+
+def sort(
+    runtime: Runtime,
+    owners: Sequence[str],
+    counts: Sequence[int],
+    shape: Sequence[int],
+    indices: Sequence[tuple[int, int]],
+    results: Sequence[int],
+    allocate: Allocator,
+    capturing: bool = False,
+) -> None:
+    """Fill dense arrays of `walk.packed_shapes` from dense `indices` of one `shape`: batch axes, then some edges.
+
+    Each index is an address and an item size. `allocate` is asked for `runtime.sort_bytes(edges, len(owners))` at most.
+    """
+    edges, places = shape[-1], packed_places(owners)
+    assert 0 < edges <= MAX_COUNT
+    runtime.load_sort(capturing)
+    sizes = [4 * math.prod(packed) for packed in packed_shapes(counts, edges)]
+    scratch = allocate(size) if (size := runtime.sort_bytes(edges, len(owners))) else None
+    for member in range(math.prod(shape[:-1])):
+        given = {
+            owner: (View(address + member * edges * itemsize, 1, None), itemsize)
+            for owner, (address, itemsize) in zip(owners, indices, strict=True)
+        }
+        arrays = {
+            name: View(results[at] + member * sizes[at] + 4 * row * edges, 1, None)
+            for name, (at, row) in places.items()
+        }
+        runtime.sort(given, dict(zip(owners, counts, strict=True)), edges, arrays, scratch.address if scratch else 0)
