@@ -1,1 +1,46 @@
-"""torch tensors, through one operator."""
+"""torch tensors, through one operator: this module is the `Framework`."""
+
+import sys
+
+import torch as namespace
+
+from ..framework import CONTAINERS
+from . import rules, trees
+from .slots import apply, sort
+from .tensors import (
+    astype,
+    concrete,
+    describe,
+    differ,
+    dtype_name,
+    from_host,
+    loading,
+    promoted,
+    symbolic,
+    to_host,
+    zeros,
+)
+
+NAME = "torch"
+
+__all__ = [
+    "NAME",
+    "apply",
+    "astype",
+    "concrete",
+    "describe",
+    "differ",
+    "dtype_name",
+    "from_host",
+    "loading",
+    "namespace",
+    "promoted",
+    "sort",
+    "symbolic",
+    "to_host",
+    "zeros",
+]
+
+rules.register()
+for container in CONTAINERS:
+    trees.register(container, sys.modules[__name__])

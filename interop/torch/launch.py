@@ -1,0 +1,125 @@
+"""Runs an Operation, or the sort of a graph's edges, on real tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import lru_cache
+
+import torch
+from torch import Tensor
+
+from ...kernels import batch
+from ...kernels.cpu.pool import MAX_THREADS
+from ...kernels.operation import Operation
+from ...kernels.runtime import View
+from ...kernels.walk import MAX_COUNT, packed_shapes
+from . import devices
+
+_FLOATS = (torch.float32, torch.float64)
+_INTEGERS = (torch.int32, torch.int64)
+
+
+def check_types(operation: Operation, values: Sequence[Tensor], walk: Sequence[Tensor]) -> None:
+    """A traced or loaded program skips the checks of the public functions."""
+    names = operation.form.inputs
+    if len(values) != len(names):
+        raise ValueError(f"{operation} got {len(values)} values; expected {len(names)}")
+    dtype, device = values[0].dtype, values[0].device
+    if dtype not in _FLOATS:
+        raise TypeError(f"{names[0]} has dtype {dtype}; expected one of {_FLOATS}")
+    for name, value in zip(names, values, strict=True):
+        _check_type(name, value, dtype, device)
+    for array in walk:
+        _check_type("graph", array, torch.int32, device)
+
+
+def _check_type(name: str, tensor: Tensor, dtype: torch.dtype, device: torch.device) -> None:
+    if tensor.dtype is not dtype or tensor.device != device:
+        raise TypeError(f"{name} is {tensor.dtype} on {tensor.device}; expected {dtype} on {device}")
+    if tensor.layout is not torch.strided:
+        raise TypeError(f"{name} has layout {tensor.layout}; expected torch.strided")
+
+
+def run(operation: Operation, values: Sequence[Tensor], walk: Sequence[Tensor]) -> list[Tensor]:
+    check_types(operation, values, walk)
+    dtype, device = values[0].dtype, values[0].device
+    runtime, active, threads = devices.locate(device)
+    # The copies among these have to live until the launch.
+    values, layouts, addresses = _readable(values)
+    walk, walk_layouts, walk_addresses = _readable(walk)
+    with active as queue:
+        ready = batch.batch(
+            _with_threads(operation, threads), runtime, dtype.itemsize, layouts, walk_layouts, queue.capturing
+        )
+        if ready.empty:
+            return [torch.zeros(shape, dtype=dtype, device=device) for shape in ready.shapes]
+        results = [torch.empty(shape, dtype=dtype, device=device) for shape in ready.shapes]
+        # torch lends freed memory only to later work on the same stream, so this may die before the kernels run.
+        scratch = _allocate(ready.size, device)
+        ready.run(queue, addresses, walk_addresses, [result.data_ptr() for result in results], scratch.address)
+    return results
+
+
+@lru_cache(maxsize=1024)
+def _with_threads(operation: Operation, threads: int | None) -> Operation:
+    if threads is None or operation.settings.threads is not None:
+        return operation
+    return replace(operation, settings=operation.settings._replace(threads=min(threads, MAX_THREADS)))
+
+
+def _allocate(size: int, device: torch.device) -> View:
+    if not size:
+        return View(0, 0, None)
+    memory = torch.empty(size, dtype=torch.uint8, device=device)
+    return View(memory.data_ptr(), 0, memory)
+
+
+def _readable(tensors: Sequence[Tensor]) -> tuple[list[Tensor], tuple[batch.Layout, ...], list[int]]:
+    """The tensors, with copies in place of those whose rows are misaligned or not contiguous."""
+    kept, layouts, addresses = [], [], []
+    for tensor in tensors:
+        shape, strides, address = tensor.shape, tensor.stride(), tensor.data_ptr()
+        if (shape and strides[-1] != 1 and shape[-1] > 1) or address % tensor.itemsize:
+            # A row that repeats, as in the cotangent of a sum, is copied once.
+            distinct = tensor[tuple(slice(None if stride else 1) for stride in strides[:-1])]
+            tensor = distinct.clone(memory_format=torch.contiguous_format).expand(shape)
+            strides, address = tensor.stride(), tensor.data_ptr()
+        kept.append(tensor)
+        layouts.append(batch.Layout(shape, strides))
+        addresses.append(address)
+    return kept, tuple(layouts), addresses
+
+
+def check_indices(owners: Sequence[str], indices: Sequence[Tensor], counts: Sequence[int]) -> None:
+    if not len(set(owners)) == len(owners) == len(indices) == len(counts):
+        raise ValueError(f"owners are {owners}, with {len(indices)} indices and counts {counts}; expected one of each")
+    for owner, index in zip(owners, indices, strict=True):
+        if index.dtype not in _INTEGERS or not index.ndim:
+            raise TypeError(f"{owner}s is {index.dtype} with {index.ndim} axes; expected a vector of int32 or int64")
+        _check_type(f"{owner}s", index, index.dtype, indices[0].device)
+
+
+def sorted_like(indices: Sequence[Tensor], counts: Sequence[int]) -> list[Tensor]:
+    *leading, edges = indices[0].shape
+    return [indices[0].new_empty((*leading, *shape), dtype=torch.int32) for shape in packed_shapes(counts, edges)]
+
+
+def sort(owners: Sequence[str], indices: Sequence[Tensor], counts: Sequence[int]) -> list[Tensor]:
+    check_indices(owners, indices, counts)
+    shape, device = tuple(indices[0].shape), indices[0].device
+    for owner, index, count in zip(owners, indices, counts, strict=True):
+        if index.shape != shape:
+            raise ValueError(f"{owner}s has shape {tuple(index.shape)}; expected {shape}, as {owners[0]}s has")
+        if not 0 <= count <= MAX_COUNT or shape[-1] > MAX_COUNT:
+            raise ValueError(f"there are {count} {owner}s and {shape[-1]} edges; expected 0 to {MAX_COUNT} of each")
+    runtime, active, _ = devices.locate(device)
+    results = sorted_like(indices, counts)
+    if not indices[0].numel():
+        return [result.zero_() for result in results]
+    indices, _, addresses = _readable([index.contiguous() for index in indices])
+    given = [(address, index.itemsize) for address, index in zip(addresses, indices, strict=True)]
+    with active as queue:
+        targets = [result.data_ptr() for result in results]
+        batch.sort(runtime, owners, counts, shape, given, targets, lambda n: _allocate(n, device), queue.capturing)
+    return results

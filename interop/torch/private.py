@@ -1,0 +1,40 @@
+"""Every private name of torch's that gpuconv uses."""
+
+from __future__ import annotations
+
+import pkgutil
+from typing import Any
+
+import torch
+
+
+def find(path: str) -> Any:
+    try:
+        return pkgutil.resolve_name(path)
+    except (ImportError, AttributeError) as error:
+        raise ImportError(
+            f"torch {torch.__version__} has no {path.replace(':', '.')}; "
+            "expected a torch that has it, as 2.11 to 2.13 do: install one of those, or upgrade gpuconv"
+        ) from error
+
+
+# The public ways to give an operator derivatives make forward mode silently zero, or fail under torch.func.
+SingleLevelFunction = find("torch.autograd.function:_SingleLevelFunction")
+single_level_allowed = find("torch._C._functorch:get_single_level_autograd_function_allowed")
+allow_single_level = find("torch._C._functorch:set_single_level_autograd_function_allowed")
+forward_grad_enabled = find("torch._C:_is_fwd_grad_enabled")
+set_forward_grad = find("torch.autograd.forward_ad:_set_fwd_grad_enabled")
+below_autograd = find("torch._C:_AutoDispatchBelowAutograd")
+AFTER_AUTOGRAD = find("torch._C:_after_autograd_keyset")
+BACKENDS = (find("torch._C:DispatchKey.CPU"), find("torch._C:DispatchKey.CUDA"))
+will_execute = find("torch._C:_will_engine_execute_node")
+
+is_fake = find("torch._subclasses.fake_tensor:is_fake")
+is_wrapped = find("torch._C._functorch:is_functorch_wrapped_tensor")
+is_grad_wrapper = find("torch._C._functorch:is_gradtrackingtensor")
+unwrapped = find("torch._C._functorch:get_unwrapped")
+no_transforms = find("torch._C:_DisableFuncTorch")
+check = find("torch:_check")
+
+register_pytree_node = find("torch.utils._pytree:register_pytree_node")
+GetAttrKey = find("torch.utils._pytree:GetAttrKey")

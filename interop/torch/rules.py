@@ -1,0 +1,72 @@
+"""Registers what the operators do on real tensors, and under tracing, autograd, vmap and autocast."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...kernels.operation import MOST_RESULTS, MOST_WALKS, parse
+from . import derivatives, launch, shapes, slots
+
+Slots = tuple[Tensor | None, ...]
+
+
+def _form(text: str, *tensors: Tensor | None) -> Slots:
+    return slots.padded(launch.run(parse(text), *slots.values_and_walk(tensors)), MOST_RESULTS)
+
+
+def _fake_form(text: str, *tensors: Tensor | None) -> Slots:
+    operation, (values, walk) = parse(text), slots.values_and_walk(tensors)
+    launch.check_types(operation, values, walk)
+    results = [values[0].new_empty(shape) for shape in shapes.of_results(operation, values, walk)]
+    return slots.padded(results, MOST_RESULTS)
+
+
+def _batched_form(info: Any, axes: Sequence[int | None], text: str, *tensors: Tensor | None) -> tuple[Slots, Any]:
+    return _batched(slots.FORM(text, *map(_batch_first, tensors, axes[1:])))
+
+
+def _sort(owners: str, counts: Sequence[int], *indices: Tensor | None) -> Slots:
+    return slots.padded(launch.sort(owners.split(","), slots.filled(indices), counts), MOST_WALKS)
+
+
+def _fake_sort(owners: str, counts: Sequence[Any], *tensors: Tensor | None) -> Slots:
+    names, indices = owners.split(","), slots.filled(tensors)
+    launch.check_indices(names, indices, counts)
+    for name, index in zip(names, indices, strict=True):
+        shapes.expect(f"{name}s", index.shape, indices[0].shape)
+    return slots.padded(launch.sorted_like(indices, counts), MOST_WALKS)
+
+
+def _batched_sort(
+    info: Any, axes: Sequence[int | None], owners: str, counts: Sequence[Any], *tensors: Tensor | None
+) -> tuple[Slots, Any]:
+    indices = slots.filled(list(map(_batch_first, tensors, axes[2:])))
+    return _batched(slots.SORT(owners, counts, *(index.expand(info.batch_size, *index.shape[1:]) for index in indices)))
+
+
+def _batch_first(tensor: Tensor | None, axis: int | None) -> Tensor | None:
+    if tensor is None:
+        return None
+    return tensor.unsqueeze(0) if axis is None else tensor.movedim(axis, 0)
+
+
+def _batched(results: Slots) -> tuple[Slots, Any]:
+    return results, tuple(None if result is None else 0 for result in results)
+
+
+def register() -> None:
+    library: Any = slots.LIBRARY
+    for operator, real, fake, batched in (
+        (slots.FORM, _form, _fake_form, _batched_form),
+        (slots.SORT, _sort, _fake_sort, _batched_sort),
+    ):
+        library.impl(operator, real, "CompositeExplicitAutograd")
+        torch.library.register_fake(operator, fake, lib=library)
+        torch.library.register_vmap(operator, batched, lib=library)
+    library.impl(slots.FORM, derivatives.record, "Autograd", with_keyset=True)
+    for device in ("cpu", "cuda"):
+        torch.library.register_autocast(slots.FORM, device, torch.float32, lib=library)

@@ -1,0 +1,54 @@
+"""Declares the two operators, and moves tensors in and out of their slots.
+
+Exported programs hold these names and schemas: a change needs a new version beside them.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...kernels.operation import MOST_RESULTS, MOST_VALUES, MOST_WALKS
+
+
+def _optional(name: str, count: int) -> str:
+    # A list of tensors would break the batching behind `hessian(vectorize=True)` and `is_grads_batched`.
+    return ", ".join(f"Tensor? {name}{at}=None" for at in range(count))
+
+
+def _results(count: int) -> str:
+    return f"({', '.join(['Tensor'] * count)})"
+
+
+LIBRARY = torch.library.Library("gpuconv", "FRAGMENT")  # type: ignore[no-untyped-call]
+for schema in (
+    f"form_v1(str form, {_optional('walk', MOST_WALKS)}, {_optional('value', MOST_VALUES)}) -> {_results(MOST_RESULTS)}",
+    f"sort_v1(str owners, SymInt[] counts, {_optional('index', MOST_WALKS - 1)}) -> {_results(MOST_WALKS)}",
+):
+    LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))  # type: ignore[no-untyped-call]
+
+FORM = torch.ops.gpuconv.form_v1.default
+SORT = torch.ops.gpuconv.sort_v1.default
+
+
+def padded(items: Sequence[Any], length: int) -> tuple[Any, ...]:
+    return (*items, *(None,) * (length - len(items)))
+
+
+def filled(slots: Sequence[Tensor | None]) -> list[Tensor]:
+    return [tensor for tensor in slots if tensor is not None]
+
+
+def values_and_walk(slots: Sequence[Tensor | None]) -> tuple[list[Tensor], list[Tensor]]:
+    return filled(slots[MOST_WALKS:]), filled(slots[:MOST_WALKS])
+
+
+def apply(text: str, values: Sequence[Tensor], walk: Sequence[Tensor]) -> list[Tensor]:
+    return filled(FORM(text, *padded(walk, MOST_WALKS), *values))
+
+
+def sort(owners: Sequence[str], indices: Sequence[Tensor], counts: Sequence[Any]) -> list[Tensor]:
+    return filled(SORT(",".join(owners), list(counts), *indices))

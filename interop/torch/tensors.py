@@ -1,0 +1,92 @@
+"""What the public functions ask about tensors and lengths. torch.compile traces this file."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from ...kernels.runtime import Runtime
+from . import devices, private
+
+_HALVES = (torch.float16, torch.bfloat16)
+
+
+def describe(array: Tensor) -> str:
+    return f"a torch tensor on {array.device}"
+
+
+def dtype_name(array: Tensor) -> str:
+    return str(array.dtype).removeprefix("torch.")
+
+
+def astype(array: Tensor, dtype: str) -> Tensor:
+    return array.to(dtype=getattr(torch, dtype))
+
+
+def promoted(arrays: Sequence[Tensor]) -> Sequence[Tensor]:
+    return [array.float() if array.dtype in _HALVES and _autocasts(array.device.type) else array for array in arrays]
+
+
+def _autocasts(device: str) -> bool:
+    return device in ("cpu", "cuda") and torch.is_autocast_enabled(device)
+
+
+def zeros(shape: Sequence[Any], like: Tensor) -> Tensor:
+    return like.new_zeros(tuple(shape))
+
+
+def symbolic(value: Any) -> bool:
+    if not torch.compiler.is_dynamo_compiling():
+        return isinstance(value, torch.SymInt)
+    # To traced code, a symbol passes for an int. This import loads SymPy, which eager calls should not wait for.
+    from torch.fx.experimental.symbolic_shapes import has_static_value
+
+    return isinstance(value, (int, torch.SymInt)) and not has_static_value(value)
+
+
+def differ(first: Any, second: Any) -> bool:
+    if not torch.compiler.is_dynamo_compiling() and type(first) is type(second) is int:
+        return first != second
+    from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+    return statically_known_true(first != second)
+
+
+def concrete(array: Tensor) -> bool:
+    if torch.compiler.is_dynamo_compiling():
+        return False
+    array = _undifferentiated(array)
+    tracer = sys.modules.get("torch.fx.experimental.proxy_tensor")
+    if array.is_meta or private.is_wrapped(array) or private.is_fake(array) or (tracer and tracer.get_proxy_mode()):
+        return False
+    with loading(array) as (_, capturing):
+        return not capturing
+
+
+def _undifferentiated(array: Tensor) -> Tensor:
+    """torch.func.grad and jvp wrap every tensor, integers too, but hide no values."""
+    while private.is_grad_wrapper(array):
+        array = private.unwrapped(array)
+    return array
+
+
+def to_host(array: Tensor) -> NDArray[Any]:
+    with private.no_transforms():
+        return _undifferentiated(array).numpy(force=True)
+
+
+def from_host(array: NDArray[Any], like: Tensor | None) -> Tensor:
+    return torch.tensor(array, device="cpu" if like is None else like.device)
+
+
+@contextmanager
+def loading(like: Tensor) -> Iterator[tuple[Runtime, bool]]:
+    runtime, active, _ = devices.locate(like.device)
+    with active as queue:
+        yield runtime, queue.capturing
