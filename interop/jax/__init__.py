@@ -1,1 +1,100 @@
-"""jax arrays, through one primitive."""
+"""jax arrays: the names of `Framework`. Importing this registers the handlers and the pytrees."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from numpy.typing import NDArray
+
+from ...kernels.operation import parse
+from ...kernels.runtime import Runtime
+from .. import cupy, numpy
+from ..framework import CONTAINERS
+from . import derivatives, pytrees, sorting, targets
+
+NAME = "jax"
+namespace = jnp
+
+
+def describe(array: Any) -> str:
+    # A tracer has no device, and jax itself moves or refuses arrays that are on different ones.
+    return "a jax array"
+
+
+def dtype_name(array: Any) -> str:
+    return str(array.dtype)
+
+
+def astype(array: Any, dtype: str) -> Any:
+    return array.astype(jax.dtypes.canonicalize_dtype(dtype))
+
+
+def promoted(arrays: Sequence[Any]) -> Sequence[Any]:
+    return arrays
+
+
+def zeros(shape: Sequence[Any], like: Any) -> Any:
+    return jnp.zeros(shape, like.dtype, device=_committed_device(like))
+
+
+def symbolic(value: Any) -> bool:
+    return bool(jax.export.is_symbolic_dim(value))
+
+
+def concrete(array: Any) -> bool:
+    return isinstance(array, jax.Array) and not isinstance(array, jax.core.Tracer)
+
+
+def differ(first: Any, second: Any) -> bool:
+    """As everywhere in jax, two symbols are different lengths."""
+    return bool(first != second)
+
+
+def to_host(array: Any) -> NDArray[Any]:
+    return np.asarray(array)
+
+
+def from_host(array: NDArray[Any], like: Any) -> Any:
+    with jax.ensure_compile_time_eval():
+        return jax.device_put(array, _committed_device(like))
+
+
+def _committed_device(array: Any) -> Any:
+    """None leaves the choice to jax."""
+    return array.device if concrete(array) and array.committed and len(array.devices()) == 1 else None
+
+
+def apply(text: str, values: Sequence[Any], walk: Sequence[Any]) -> Sequence[Any]:
+    return derivatives.apply(parse(text), values, walk)
+
+
+def sort(owners: Sequence[str], indices: Sequence[Any], counts: Sequence[Any]) -> Sequence[Any]:
+    if not all(map(concrete, indices)) or any(map(symbolic, counts)):
+        return sorting.sort(owners, indices, counts)
+    # Indices that a traced function closes over are then checked, and are sorted once and not on every run.
+    with jax.ensure_compile_time_eval():
+        return sorting.sort(owners, indices, counts)
+
+
+@contextmanager
+def loading(like: Any) -> Iterator[tuple[Runtime, bool]]:
+    device = min(like.sharding.addressable_devices if concrete(like) else jax.local_devices(), key=lambda one: one.id)
+    if device.platform == "cpu":
+        yield numpy.host_device().runtime, False
+    elif device.platform == "gpu":
+        own = cupy.cuda_device(cupy.library(), device.local_hardware_id)
+        with own.active():
+            yield own.runtime, False
+    else:
+        raise TypeError(f"like is on {device}; expected the CPU or a CUDA device")
+
+
+targets.register()
+for _container in CONTAINERS:
+    pytrees.register(_container, sys.modules[__name__])

@@ -1,0 +1,109 @@
+"""Runs an Operation, or a sort, on XLA's buffers and stream.
+
+A loaded program skips the checks of the public functions, so every buffer is checked here.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from functools import lru_cache
+
+from ...kernels import batch
+from ...kernels.arena import ALIGNMENT
+from ...kernels.operation import parse
+from ...kernels.runtime import Queue, Runtime, View
+from ...kernels.walk import MAX_COUNT, packed_shapes
+from ...kernels.workspace import MANAGER
+from .. import cupy, numpy
+from .frames import Buffer, Frame
+
+_FLOAT_SIZES = {"float32": 4, "float64": 8}
+_INDEX_SIZES = {"int32": 4, "int64": 8}
+
+_dense = lru_cache(maxsize=1024)(batch.dense)
+
+
+def operation(platform: str, frame: Frame) -> None:
+    """Takes the values and the walk, and gives the results and scratch."""
+    parsed = parse(frame.string("operation"))
+    count = len(parsed.form.inputs)
+    values, walk, results = frame.operands[:count], frame.operands[count:], frame.results[:-1]
+    dtypes = {buffer.dtype for buffer in (*values, *results)}
+    if len(dtypes) != 1 or not dtypes <= _FLOAT_SIZES.keys() or any(buffer.dtype != "int32" for buffer in walk):
+        raise TypeError(
+            f"the call takes {frame.operands} to {results}; expected all {' or all '.join(_FLOAT_SIZES)}, "
+            "beside a graph of int32"
+        )
+    layouts = (tuple([_dense(buffer.shape) for buffer in buffers]) for buffers in (values, walk))
+    runtime, active = _device(platform, frame)
+    with active as queue:
+        ready = batch.batch(parsed, runtime, _FLOAT_SIZES[dtypes.pop()], next(layouts), next(layouts), queue.capturing)
+        if [buffer.shape for buffer in results] != ready.shapes:
+            raise ValueError(f"the results are {results}; expected shapes {ready.shapes}")
+        if not ready.empty:
+            ready.run(queue, _addresses(values), _addresses(walk), _addresses(results), _scratch(frame, ready.size))
+
+
+def sort(platform: str, frame: Frame) -> None:
+    """Takes an index for each owner, and gives the walk and scratch."""
+    owners, indices, results = frame.string("owners").split(","), frame.operands, frame.results[:-1]
+    counts = _checked_counts(owners, indices, results)
+    shape = indices[0].shape
+    if not math.prod(shape):
+        return
+    runtime, active = _device(platform, frame)
+    with active as queue:
+        own: list[View] = []
+
+        def allocate(size: int) -> View:
+            if address := _scratch(frame, size):
+                return View(address, 0, None)
+            own.append(queue.allocate(size))
+            return own[-1]
+
+        given = [(index.address, _INDEX_SIZES[index.dtype]) for index in indices]
+        try:
+            batch.sort(runtime, owners, counts, shape, given, _addresses(results), allocate, queue.capturing)
+        finally:
+            if own:
+                MANAGER.hold(queue, own)
+
+
+def _checked_counts(owners: Sequence[str], indices: Sequence[Buffer], results: Sequence[Buffer]) -> list[int]:
+    if len(indices) == len(owners) == len(results) - 1 and all(buffer.shape for buffer in (*indices, *results)):
+        *members, edges = shape = indices[0].shape
+        counts = [offsets.shape[-1] - 1 for offsets in results[:-1]]
+        expected = [("int32", (*members, *packed)) for packed in packed_shapes(counts, edges)]
+        if (
+            all(index.shape == shape and index.dtype in _INDEX_SIZES for index in indices)
+            and [(result.dtype, result.shape) for result in results] == expected
+            and all(0 <= count <= MAX_COUNT for count in (*counts, edges))
+        ):
+            return counts
+    raise ValueError(
+        f"the sort takes {indices} to {results}; expected an int32 or int64 index of one shape for each of {owners}, "
+        f"at most {MAX_COUNT} long, and the arrays of a Graph"
+    )
+
+
+def _device(platform: str, frame: Frame) -> tuple[Runtime, AbstractContextManager[Queue]]:
+    if platform == "cpu":
+        host = numpy.host_device()
+        return host.runtime, host.active()
+    device = cupy.cuda_device(cupy.library(), frame.device())
+    return device.runtime, device.driver.borrowed(frame.stream())
+
+
+def _addresses(buffers: Sequence[Buffer]) -> list[int]:
+    return [buffer.address for buffer in buffers]
+
+
+def _scratch(frame: Frame, size: int) -> int | None:
+    """None if XLA's is too small: the program was lowered for symbolic shapes, or on another machine."""
+    scratch = frame.results[-1]
+    skipped = -scratch.address % ALIGNMENT
+    return (
+        scratch.address + skipped if scratch.dtype == "uint8" and skipped + size <= math.prod(scratch.shape) else None
+    )

@@ -1,0 +1,69 @@
+"""Turns an Operation, or a sort, into one of XLA's custom calls, with scratch as its last result."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ...kernels import batch, tuning
+from ...kernels.arena import ALIGNMENT
+from ...kernels.cuda.sort import scratch_offsets
+from ...kernels.form import EDGE
+from ...kernels.operation import Operation
+from ..numpy import host_device
+from .targets import OPERATION, SORT
+
+
+def operation(platform: str, operation: Operation, values: Sequence[Any], walk: Sequence[Any]) -> list[Any]:
+    given = tuple(value.shape for value in values), tuple(array.shape for array in walk)
+    shapes, dtype = operation.result_shapes(*given), values[0].dtype
+
+    def scratch() -> int:
+        operation.check(*given)
+        if platform == "cuda":
+            return batch.scratch_bytes(operation, tuning.CUDA, 1, dtype.itemsize, *given)
+        host = host_device().runtime
+        return batch.scratch_bytes(
+            operation, host.tuning, host.workers(operation.settings.threads), dtype.itemsize, *given
+        )
+
+    work = math.prod(shapes[0][:-2]) * operation.counts(*given)[EDGE]
+    return _call(OPERATION, [*values, *walk], shapes, dtype, work, scratch, operation=operation.text)
+
+
+def sort(platform: str, owners: Sequence[str], indices: Sequence[Any], shapes: Sequence[Sequence[Any]]) -> list[Any]:
+    def scratch() -> int:
+        return scratch_offsets(indices[0].shape[-1], len(owners))[-1] if platform == "cuda" else 0
+
+    return _call(SORT, indices, shapes, np.int32, indices[0].size, scratch, owners=",".join(owners))
+
+
+def _call(
+    target: str,
+    operands: Sequence[Any],
+    shapes: Sequence[Sequence[Any]],
+    dtype: Any,
+    work: Any,
+    scratch: Callable[[], int],
+    **attributes: str,
+) -> list[Any]:
+    """`work` is the number of edges in the whole batch. With none, the results are zeros, which no handler writes."""
+    if work == 0:
+        return [jnp.zeros(shape, dtype) for shape in shapes]
+    lengths = [length for shape in (*shapes, *(operand.shape for operand in operands)) for length in shape]
+    # With symbolic shapes there is no size to ask XLA for, and the handler leases its scratch.
+    size = 0 if any(map(jax.export.is_symbolic_dim, lengths)) else scratch()
+    types = [jax.ShapeDtypeStruct(shape, dtype) for shape in shapes]
+    types.append(jax.ShapeDtypeStruct((size and size + ALIGNMENT,), np.uint8))
+    *results, _ = jax.ffi.ffi_call(target, types)(*operands, **attributes)
+    return results if _surely_positive(work) else [jnp.where(jnp.asarray(work) != 0, result, 0) for result in results]
+
+
+def _surely_positive(length: Any) -> bool:
+    # This decides whatever can be decided of a symbol, and never raises.
+    return bool(jax.core.min_dim(length, 1) == 1)

@@ -1,0 +1,63 @@
+"""A Sum: what one equation of a jaxpr computes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+
+from ...kernels.lazy import lazy
+from ...kernels.operation import Operation, Term
+
+
+@dataclass(frozen=True)
+class Sum:
+    """Some results of an Operation or, if any of its values is `moved`, their tangents.
+
+    Positions count the Operation's values, and then a tangent for each that is moved.
+
+    jax gets a gradient by transposing a tangent. A tangent's Form has a monomial for each moved value, and so has its
+    transpose, which would share no arithmetic between the gradients. A Sum remembers what it is the tangent of, so
+    that its transpose is that Operation's own backward pass.
+    """
+
+    operation: Operation
+    moved: tuple[int, ...]
+    wanted: tuple[int, ...]
+
+    @lazy
+    def terms(self) -> tuple[Term, ...]:
+        form = self.operation.form
+        itself = Term(self.operation, tuple(range(len(form.inputs))), tuple(range(len(form.wanted))))
+        whole = self.operation.jvp(self.moved) if self.moved else (itself,)
+        return tuple(part for term in whole for part in _restricted(term, self.wanted))
+
+    @lazy
+    def reads(self) -> tuple[int, ...]:
+        """The positions of the equation's operands, which the walk follows."""
+        return tuple(sorted({at for term in self.terms for at in term.values}))
+
+    @lazy
+    def results(self) -> tuple[int, ...]:
+        """Those that are `wanted` and not zero."""
+        return tuple(sorted({at for term in self.terms for at in term.results}))
+
+    def __str__(self) -> str:
+        form = self.operation.form
+        along = f" along {', '.join(form.inputs[at] for at in self.moved)}" if self.moved else ""
+        return f"d/d({', '.join(form.wanted[at] for at in self.results)}) of {len(form.paths)} paths{along}"
+
+
+@lru_cache(maxsize=1024)
+def sum_of(operation: Operation, moved: tuple[int, ...] = (), wanted: tuple[int, ...] | None = None) -> Sum:
+    return Sum(operation, moved, tuple(range(len(operation.form.wanted))) if wanted is None else wanted)
+
+
+def _restricted(term: Term, wanted: Sequence[int]) -> Iterator[Term]:
+    kept = [at for at, result in enumerate(term.results) if result in wanted]
+    if len(kept) == len(term.results):
+        yield term
+    elif kept:
+        for part in term.operation.only(tuple(kept)):
+            values = tuple(term.values[at] for at in part.values)
+            yield Term(part.operation, values, tuple(term.results[kept[at]] for at in part.results))
