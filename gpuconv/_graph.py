@@ -63,7 +63,7 @@ class Graph:
         else:
             self._fill(None, framework, framework.sort(OWNERS, (receivers, senders), counts))
             refused, to_host = check and framework.concrete(self._walk[0]), framework.to_host
-            refused = refused and to_host(self._walk[0][-1:])[0] < senders.shape[0]
+            refused = refused and to_host(self._walk[0])[-1] < senders.shape[0]
         if refused:
             _raise_first("senders", to_host(senders), "num_nodes" if num_senders is None else "num_senders", counts[1])
             _raise_first("receivers", to_host(receivers), "num_nodes", counts[0])
@@ -92,7 +92,9 @@ class Graph:
     def to(self, *, like: Any) -> Graph:
         """The same graph for arrays of the library and device of `like`."""
         if describe("like", like) == self._describe():
-            return self
+            own = self._framework
+            walk = own.beside(self._walk, like) if own else self._walk
+            return _of_arrays(own, walk) if own and walk is not self._walk else self
         state = self._host_arguments()
         if framework := framework_of(like):
             moved = {name: framework.from_host(state[name], like) for name in ("senders", "receivers")}

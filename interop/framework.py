@@ -61,6 +61,9 @@ class Framework(Protocol):
     def from_host(self, array: NDArray[Any], like: Any) -> Any:
         """On the device of `like`. If that is None, on one that every machine has."""
 
+    def beside(self, arrays: Sequence[Any], like: Any) -> Sequence[Any]:
+        """On the device of `like`, which `describe` does not tell from theirs. If they are there, `arrays` itself."""
+
     def apply(self, text: str, values: Sequence[Any], walk: Sequence[Any]) -> Sequence[Any]:
         """The results of `operation.parse(text)`, differentiable to any order."""
 

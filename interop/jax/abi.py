@@ -1,4 +1,4 @@
-"""The part of XLA's `ffi/api/c_api.h` that a handler needs. Classes and fields have the header's names."""
+"""The part of XLA's `ffi/api/c_api.h` that a handler needs, under the names that it has in jaxlib 0.10."""
 
 from __future__ import annotations
 

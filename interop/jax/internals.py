@@ -9,21 +9,17 @@ from typing import Any
 import jax
 
 try:
-    from jax.core import ShapedArray
+    from jax._src.xla_bridge import backends, backends_are_initialized
     from jax.extend.core import Primitive
     from jax.interpreters.ad import Zero, is_undefined_primal, primitive_jvps, primitive_transposes
     from jax.interpreters.batching import primitive_batchers
     from jax.interpreters.mlir import lower_fun, register_lowering
     from jax.interpreters.partial_eval import dce_rules
     from jax.interpreters.xla import apply_primitive
-
-    _ = ShapedArray.manual_axis_type
-except (ImportError, AttributeError) as error:
+except ImportError as error:
     raise ImportError(
         f"jax is {jax.__version__}; expected 0.10 or 0.11, as gpuconv cannot extend it: {error}"
     ) from error
-
-__all__ = ["is_undefined", "is_zero", "primitive", "result_type", "varying_alike", "zero_tangent"]
 
 Rule = Callable[..., Any]
 
@@ -41,7 +37,7 @@ def primitive(
     prune: Rule | None = None,
 ) -> Any:
     """One with several results. `lower` is a traceable function that takes the platform first."""
-    made = Primitive(name)
+    made: Any = Primitive(name)
     made.multiple_results = True
     made.def_impl(partial(apply_primitive, made))
     made.def_abstract_eval(types)
@@ -66,7 +62,7 @@ def zero_tangent(array: Any) -> Any:
 
 def result_type(like: Any, shape: Sequence[Any], dtype: Any) -> Any:
     """A type that varies over the same axes of a `shard_map` as the type `like` does."""
-    whole = like.sharding.update(spec=jax.sharding.PartitionSpec())
+    whole = like.sharding.update(spec=jax.sharding.PartitionSpec())  # type: ignore[no-untyped-call]
     return like.update(shape=tuple(shape), dtype=dtype, weak_type=False, sharding=whole)
 
 
@@ -78,3 +74,8 @@ def varying_alike(arrays: Sequence[Any]) -> list[Any]:
         array if own == union else jax.lax.pcast(array, tuple(sorted(union - own, key=str)), to="varying")
         for array, own in zip(arrays, axes, strict=True)
     ]
+
+
+def started_cpus() -> list[Any]:
+    """This process's CPU devices, found without starting a backend."""
+    return list(backends()["cpu"].local_devices()) if backends_are_initialized() and "cpu" in backends() else []

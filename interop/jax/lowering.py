@@ -58,8 +58,8 @@ def _call(
     lengths = [length for shape in (*shapes, *(operand.shape for operand in operands)) for length in shape]
     # With symbolic shapes there is no size to ask XLA for, and the handler leases its scratch.
     size = 0 if any(map(jax.export.is_symbolic_dim, lengths)) else scratch()
-    types = [jax.ShapeDtypeStruct(shape, dtype) for shape in shapes]
-    types.append(jax.ShapeDtypeStruct((size and size + ALIGNMENT,), np.uint8))
+    kinds = [*((shape, dtype) for shape in shapes), ((size and size + ALIGNMENT,), np.uint8)]
+    types = [jax.ShapeDtypeStruct(*kind) for kind in kinds]  # type: ignore[no-untyped-call]
     *results, _ = jax.ffi.ffi_call(target, types)(*operands, **attributes)
     return results if _surely_positive(work) else [jnp.where(jnp.asarray(work) != 0, result, 0) for result in results]
 

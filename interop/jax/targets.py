@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import atexit
+import os
 from functools import cache, partial
 from typing import Any
 
 import jax
+import numpy as np
 
-from . import abi, frames, handlers
+from . import handlers, internals
+from .entries import Entry
 
 # What a target takes and gives can never change. Add a name with the next version, and keep these.
 OPERATION = "gpuconv_operation_v1"
@@ -17,12 +21,21 @@ _HANDLERS = {OPERATION: handlers.operation, SORT: handlers.sort}
 
 
 @cache
-def entry(target: str, platform: str) -> Any:
-    """The C function that XLA calls. It lives as long as the process."""
-    return abi.Function(partial(frames.answer, partial(_HANDLERS[target], platform)))
+def entry(target: str, platform: str) -> Entry:
+    return Entry(partial(_HANDLERS[target], platform))
 
 
 def register() -> None:
     for target in _HANDLERS:
         for platform, known_as in (("cpu", "cpu"), ("cuda", "CUDA")):
-            jax.ffi.register_ffi_target(target, jax.ffi.pycapsule(entry(target, platform)), platform=known_as)
+            capsule: Any = jax.ffi.pycapsule(entry(target, platform).function)  # type: ignore[no-untyped-call]
+            jax.ffi.register_ffi_target(target, capsule, platform=known_as)
+    atexit.register(_finish, os.getpid())
+
+
+def _finish(process: int) -> None:
+    """Wait for programs that are still running: jax's own shutdown waits for them while it holds the GIL they need."""
+    # A forked child has none of XLA's threads.
+    for device in internals.started_cpus() if os.getpid() == process else ():
+        # A device runs its programs in order.
+        jax.block_until_ready(jax.lax.neg(jax.device_put(np.int32(0), device)))
