@@ -65,6 +65,13 @@ def from_host(array: NDArray[Any], like: Any) -> Any:
         return jax.device_put(array, _committed_device(like))
 
 
+def beside(arrays: Sequence[Any], like: Any) -> Sequence[Any]:
+    device = _committed_device(like)
+    if device is None or all(concrete(array) and array.devices() == {device} for array in arrays):
+        return arrays
+    return [jax.device_put(array, device) for array in arrays]
+
+
 def _committed_device(array: Any) -> Any:
     """None leaves the choice to jax."""
     return array.device if concrete(array) and array.committed and len(array.devices()) == 1 else None

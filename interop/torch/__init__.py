@@ -9,6 +9,7 @@ from . import rules, trees
 from .slots import apply, sort
 from .tensors import (
     astype,
+    beside,
     concrete,
     describe,
     differ,
@@ -27,6 +28,7 @@ __all__ = [
     "NAME",
     "apply",
     "astype",
+    "beside",
     "concrete",
     "describe",
     "differ",

@@ -58,6 +58,15 @@ def differ(first: Any, second: Any) -> bool:
     return statically_known_true(first != second)
 
 
+def same(first: Any, second: Any) -> bool:
+    """Whether two lengths are equal. One that depends on data is taken to equal only itself."""
+    if type(first) is type(second) is int:
+        return first == second
+    from torch.fx.experimental.symbolic_shapes import guard_or_false
+
+    return guard_or_false(first == second)
+
+
 def concrete(array: Tensor) -> bool:
     if torch.compiler.is_dynamo_compiling():
         return False
@@ -79,6 +88,10 @@ def _undifferentiated(array: Tensor) -> Tensor:
 def to_host(array: Tensor) -> NDArray[Any]:
     with private.no_transforms():
         return _undifferentiated(array).numpy(force=True)
+
+
+def beside(arrays: Sequence[Tensor], like: Tensor) -> Sequence[Tensor]:
+    return arrays
 
 
 def from_host(array: NDArray[Any], like: Tensor | None) -> Tensor:
