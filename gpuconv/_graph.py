@@ -17,7 +17,7 @@ from .kernels.form import EDGE, RECEIVER, SENDER
 from .kernels.walk import MAX_COUNT, lookup_name, packed_places
 
 _FORMATS = (1, 2)
-"""The second adds the name of a framework."""
+"""The second adds the name of a framework, and has indices as bytes, which torch's `weights_only` admits."""
 
 
 class Graph:
@@ -136,9 +136,12 @@ class Graph:
         return self
 
     def __getstate__(self) -> dict[str, Any]:
-        """Pickles hold NumPy arrays, so that they open where there is no GPU."""
-        version = {"format": 2, "framework": self._framework.NAME} if self._framework else {"format": 1}
-        return version | self._host_arguments()
+        """Pickles hold host memory, so that they open where there is no GPU."""
+        state = self._host_arguments()
+        if not self._framework:
+            return {"format": 1} | state
+        state |= {name: bytearray(state[name].astype("<i4")) for name in ("senders", "receivers")}
+        return {"format": 2, "framework": self._framework.NAME} | state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         arguments = dict(state)
@@ -146,7 +149,8 @@ class Graph:
             raise ValueError(f"the pickled Graph has format {version}; expected 1 or 2: upgrade gpuconv")
         if version == 2:
             framework = named_framework(arguments.pop("framework"))
-            arguments |= {name: framework.from_host(arguments[name], None) for name in ("senders", "receivers")}
+            for name in ("senders", "receivers"):
+                arguments[name] = framework.from_host(np.frombuffer(arguments[name], "<i4"), None)
         Graph.__init__(self, **arguments, check=False)
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import numbers
+import operator
 import reprlib
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -14,8 +15,6 @@ from ._arguments import choice, common_dtype, flag, integer
 from ._irreps import MAX_DEGREE, parse_irreps
 from .interop import adopted, device_of, framework_of
 from .interop.framework import Framework
-
-_SHORTEST = 1e-12
 
 
 def spherical_harmonics(
@@ -69,7 +68,8 @@ def _harmonics(
     if normalize:
         # A zero vector, as on a padding edge, is divided by 1: its derivatives of every order are then finite.
         square = x * x + y * y + z * z
-        length = xp.sqrt(xp.where(square == 0, one, xp.where(square < _SHORTEST**2, one * _SHORTEST**2, square)))
+        least = 1e-24  # torch.compile would make a symbol of a global float, and then trace twice.
+        length = xp.sqrt(xp.where(square == 0, one, xp.where(square < least, one * least, square)))
         x, y, z = x / length, y / length, z / length
     columns = {}
     for degree, order, value in _solid_harmonics(x, y, z, one, max([-1, *wanted])):
@@ -99,13 +99,22 @@ def _solid_harmonics(x: Any, y: Any, z: Any, one: Any, most: int) -> Iterable[tu
                 yield degree, -order, polar * sine
 
 
-def _degrees(degrees: Any) -> list[int]:
+def _degrees(degrees: Any) -> Sequence[int]:
+    # torch.compile may have made a symbol of any int, and `index` pins it to its value.
     if isinstance(degrees, numbers.Number):
-        return [integer("degrees", degrees, 0, MAX_DEGREE)]
+        return [operator.index(integer("degrees", degrees, 0, MAX_DEGREE))]
     if type(degrees) in (list, tuple, range) or (isinstance(degrees, np.ndarray) and degrees.ndim == 1):
-        return [integer(f"degrees[{n}]", degree, 0, MAX_DEGREE) for n, degree in enumerate(degrees)]
+        return [operator.index(integer(f"degrees[{n}]", degree, 0, MAX_DEGREE)) for n, degree in enumerate(degrees)]
+    return _degrees_of_irreps(degrees)
+
+
+def _degrees_of_irreps(degrees: object) -> tuple[int, ...]:
     irreps = parse_irreps("degrees", degrees)
     # Harmonics of a vector have parity (-1)^l, and those of a pseudovector are all even.
     if not any(all(term.ir.p == parity**term.ir.l for term in irreps) for parity in (-1, 1)):
         raise ValueError(f"degrees is {reprlib.repr(str(irreps))}; expected parities as in '0e+1o+2e' or '0e+1e+2e'")
-    return [term.ir.l for term in irreps for _ in range(term.mul)]
+    return tuple(term.ir.l for term in irreps for _ in range(term.mul))
+
+
+# This is all that `torch.compiler.assume_constant_result` does, and torch may not be imported.
+_degrees_of_irreps._dynamo_marked_constant = True  # type: ignore[attr-defined]

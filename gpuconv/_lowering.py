@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import pickle
+from dataclasses import dataclass, field
 from functools import lru_cache, partial
 
 from ._coefficients import coefficients
@@ -26,6 +27,12 @@ class Product:
     instructions: tuple[Instruction, ...]
     scales: tuple[float, ...]
     interleaved: bool
+    pickled: bytes = field(init=False, repr=False, compare=False)
+    """The product as a constant, which torch.compile can guard by value."""
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "pickled", pickle.dumps(self))
+        _ = self.widths  # torch.compile reads it, and cannot trace a lazy attribute's first use.
 
     @lazy
     def text(self) -> str:

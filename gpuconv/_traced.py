@@ -5,6 +5,8 @@ torch.compile traces this file, so it keeps to plain Python and asks nothing of 
 
 from __future__ import annotations
 
+import operator
+import pickle
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any
@@ -78,15 +80,22 @@ def _sum(
 
 
 def operations(product: Product, wrt: tuple[str, ...], graph: bool, settings: tuple[Any, ...]) -> Calls:
-    return _operations(product, wrt, graph, settings)
+    # torch.compile may have made a symbol of any int, and `index` pins it to its value.
+    pinned = tuple([operator.index(value) if type(value) is int else value for value in settings])
+    return _constant(product.pickled, wrt, graph, pinned)
+
+
+def _constant(pickled: bytes, wrt: tuple[str, ...], graph: bool, settings: tuple[Any, ...]) -> Calls:
+    return _operations(pickled, wrt, graph, settings)
 
 
 # This is all that `torch.compiler.assume_constant_result` does, and torch may not be imported.
-operations._dynamo_marked_constant = True  # type: ignore[attr-defined]
+_constant._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 @lru_cache(maxsize=512)
-def _operations(product: Product, wrt: tuple[str, ...], graph: bool, settings: tuple[Any, ...]) -> Calls:
+def _operations(pickled: bytes, wrt: tuple[str, ...], graph: bool, settings: tuple[Any, ...]) -> Calls:
+    product = pickle.loads(pickled)
     if not graph:
         form = forward_form(product, (EDGE,) * 4)
     else:

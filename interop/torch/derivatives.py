@@ -11,6 +11,7 @@ from torch.autograd.forward_ad import unpack_dual
 
 from ...kernels.operation import MOST_RESULTS, MOST_WALKS, Operation, Term, parse
 from . import launch, private, shapes, slots
+from .tensors import same
 
 
 class _Call(NamedTuple):
@@ -36,7 +37,7 @@ def record(keys: Any, text: str, *tensors: Tensor | None) -> tuple[Tensor | None
         private.allow_single_level(allowed)
 
 
-class GpuconvForm(private.SingleLevelFunction):  # type: ignore[misc,name-defined]
+class GpuconvForm(private.SingleLevelFunction):  # type: ignore[misc]
     @staticmethod
     def forward(ctx: Any, call: _Call, *values: Tensor) -> tuple[Tensor, ...]:
         if call.keys.highestPriorityTypeId() in private.BACKENDS:
@@ -66,7 +67,7 @@ class GpuconvForm(private.SingleLevelFunction):  # type: ignore[misc,name-define
             terms = ctx.call.operation.vjp(seeded, wrt)
             totals = _sum(terms, [*values, *slots.filled(cotangents)], ctx.call.walk)
             for at, total in totals.items():
-                gradients[wrt[at]] = total.sum_to_size(values[wrt[at]].shape) if total.ndim > 2 else total
+                gradients[wrt[at]] = _unbroadcast(total, values[wrt[at]])
         return None, *gradients
 
     @staticmethod
@@ -74,7 +75,7 @@ class GpuconvForm(private.SingleLevelFunction):  # type: ignore[misc,name-define
         values, operation, walk = ctx.saved_tensors, ctx.call.operation, ctx.call.walk
         # Forward mode stays on for the outer levels of jacfwd(jacfwd), so this level's tangents have to come off.
         with private.set_forward_grad(True):
-            primals = [unpack_dual(value, level=0).primal for value in values]
+            primals = [unpack_dual(value, level=0).primal for value in values]  # type: ignore[no-untyped-call]
             totals = _sum(operation.jvp(_present(tangents)), [*primals, *slots.filled(tangents)], walk)
             # A Term that skips some value lacks the batch axes that only that value has.
             return tuple(
@@ -95,18 +96,25 @@ def _sum(terms: Sequence[Term], arrays: Sequence[Tensor], walk: Sequence[Tensor]
     return totals
 
 
+def _unbroadcast(gradient: Tensor, value: Tensor) -> Tensor:
+    # `sum_to_size` cannot be traced where a length depends on data.
+    axes = [axis for axis in range(value.ndim - 2) if same(value.shape[axis], 1) and not same(gradient.shape[axis], 1)]
+    return gradient.sum(axes, keepdim=True) if axes else gradient
+
+
 def _needed(ctx: Any) -> tuple[int, ...]:
     """The values whose gradients this backward pass uses. `needs_input_grad` holds all that any pass might."""
     wrt = tuple(at for at, needed in enumerate(ctx.needs_input_grad[1:]) if needed)
-    if len(wrt) < 2 or not _will_execute(ctx, unknown=False):
+    # The engine knows nothing of a node that is called by hand, or by compiled autograd.
+    if len(wrt) < 2 or private.current_node() is not ctx:
         return wrt
     nodes = ctx.next_functions
-    return tuple(at for at in wrt if _will_execute(nodes[at][0], unknown=True))
+    return tuple(at for at in wrt if _will_execute(nodes[at][0]))
 
 
-def _will_execute(node: Any, unknown: bool) -> bool:
+def _will_execute(node: Any) -> bool:
     try:
         return bool(private.will_execute(node))
     except RuntimeError:
-        # torch refuses to say outside its engine, and for a leaf whose gradient `autograd.grad` was asked for.
-        return unknown
+        # torch refuses to answer for a leaf whose gradient `autograd.grad` was asked for.
+        return True

@@ -27,6 +27,7 @@ set_forward_grad = find("torch.autograd.forward_ad:_set_fwd_grad_enabled")
 below_autograd = find("torch._C:_AutoDispatchBelowAutograd")
 AFTER_AUTOGRAD = find("torch._C:_after_autograd_keyset")
 BACKENDS = (find("torch._C:DispatchKey.CPU"), find("torch._C:DispatchKey.CUDA"))
+current_node = find("torch._C:_current_autograd_node")
 will_execute = find("torch._C:_will_engine_execute_node")
 
 is_fake = find("torch._subclasses.fake_tensor:is_fake")

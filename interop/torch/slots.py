@@ -25,7 +25,8 @@ def _results(count: int) -> str:
 
 LIBRARY = torch.library.Library("gpuconv", "FRAGMENT")  # type: ignore[no-untyped-call]
 for schema in (
-    f"form_v1(str form, {_optional('walk', MOST_WALKS)}, {_optional('value', MOST_VALUES)}) -> {_results(MOST_RESULTS)}",
+    f"form_v1(str form, {_optional('walk', MOST_WALKS)}, {_optional('value', MOST_VALUES)})"
+    f" -> {_results(MOST_RESULTS)}",
     f"sort_v1(str owners, SymInt[] counts, {_optional('index', MOST_WALKS - 1)}) -> {_results(MOST_WALKS)}",
 ):
     LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))  # type: ignore[no-untyped-call]

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
+import torch
+
 from ..framework import Container
 from . import private
 
@@ -21,6 +23,8 @@ def register(container: Container, adapter: Any) -> None:
     def unflatten(leaves: Iterable[Any], whole: Any) -> Any:
         return container.unflatten(adapter, tuple(leaves)) if whole is None else whole
 
+    # A saved program holds its example inputs, and torch loads them with `weights_only`.
+    torch.serialization.add_safe_globals([container.kind])
     private.register_pytree_node(
         container.kind, flatten, unflatten, serialized_type_name=container.name, flatten_with_keys_fn=flatten_with_keys
     )
