@@ -20,12 +20,16 @@ def view(name: str, array: Any, stream: Any) -> Any:
     kind, index = array.__dlpack_device__()
     if kind not in (_CPU, _CUDA, _PINNED, _MANAGED):
         raise TypeError(f"{name} is on DLPack device type {int(kind)}; expected the CPU or CUDA")
+    if kind in (_CPU, _PINNED):
+        return _read(name, array, np)
+    library = cupy.library()
+    # The producer orders its work before that of the current stream.
+    with cupy.cuda_device(library, index).active(stream):
+        return _read(name, array, library)
+
+
+def _read(name: str, array: Any, library: Any) -> Any:
     try:
-        if kind in (_CPU, _PINNED):
-            return np.from_dlpack(array)
-        library = cupy.library()
-        # The producer orders its work before that of the current stream.
-        with cupy.cuda_device(library, index).active(stream):
-            return library.from_dlpack(array)
-    except BufferError as error:
+        return library.from_dlpack(array)
+    except (BufferError, RuntimeError) as error:
         raise TypeError(f"{name} cannot be read through DLPack ({error}); expected an array that can") from error

@@ -153,7 +153,8 @@ def parse(source: str) -> Operation:
         content = text.decode(source)
         form, owners = text.form_from_json(content["form"]), tuple(content["owners"])
         indices = {operand.index for operand in form.operands} | set(owners)
-        if not form.paths or not form.inputs or indices - {EDGE} != set(owners) or not all(map(str.isalpha, indices)):
+        sorted_once = sorted(indices - {EDGE}) == sorted(owners)
+        if not form.paths or not form.inputs or not sorted_once or not all(map(str.isalpha, indices)):
             raise ValueError(f"it has {len(form.paths)} paths over {sorted(indices)}, sorted by {owners}")
         operation = Operation(form, owners, Settings.from_json(content["settings"]))
     except (ValueError, TypeError, LookupError) as error:

@@ -29,10 +29,15 @@ def decode(text: str) -> Any:
     head, _, body = text.partition(":")
     if head != f"{_PREFIX}{VERSION}":
         raise ValueError(f"it starts with {reprlib.repr(head)}, not '{_PREFIX}{VERSION}': upgrade gpuconv")
+    stream = zlib.decompressobj()
     try:
-        return json.loads(zlib.decompressobj().decompress(base64.b64decode(body, validate=True), _MOST_BYTES))
+        content = stream.decompress(base64.b64decode(body, validate=True), _MOST_BYTES)
     except zlib.error as error:
         raise ValueError(str(error)) from error
+    # Only the end of the stream has its checksum.
+    if not stream.eof:
+        raise ValueError("it is cut short")
+    return json.loads(content)
 
 
 def form_to_json(form: Form) -> dict[str, Any]:
