@@ -23,6 +23,7 @@ class _Call(NamedTuple):
     forward_grad: bool
 
 
+@private.uncompiled
 def record(keys: Any, text: str, *tensors: Tensor | None) -> tuple[Tensor | None, ...]:
     """The operator's Autograd kernel. torch.func enters it once for each of its levels."""
     values, walk = slots.values_and_walk(tensors)
@@ -59,6 +60,7 @@ class GpuconvForm(private.SingleLevelFunction):  # type: ignore[misc]
         return tuple(results)
 
     @staticmethod
+    @private.uncompiled
     def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
         values = ctx.saved_tensors
         seeded, wrt = _present(cotangents), _needed(ctx)
@@ -82,6 +84,8 @@ class GpuconvForm(private.SingleLevelFunction):  # type: ignore[misc]
                 totals[at].expand(shape) if at in totals else primals[0].new_zeros(shape)
                 for at, shape in enumerate(shapes.of_results(operation, values, walk))
             )
+
+    _compiled_autograd_key = staticmethod(private.compiled_autograd_key)
 
 
 def _present(tensors: Sequence[Tensor | None]) -> tuple[int, ...]:

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import pkgutil
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import torch
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 
 def find(path: str) -> Any:
@@ -27,6 +30,7 @@ set_forward_grad = find("torch.autograd.forward_ad:_set_fwd_grad_enabled")
 below_autograd = find("torch._C:_AutoDispatchBelowAutograd")
 AFTER_AUTOGRAD = find("torch._C:_after_autograd_keyset")
 BACKENDS = (find("torch._C:DispatchKey.CPU"), find("torch._C:DispatchKey.CUDA"))
+compiled_autograd_key = find("torch.autograd.function:Function._compiled_autograd_key")
 current_node = find("torch._C:_current_autograd_node")
 will_execute = find("torch._C:_will_engine_execute_node")
 
@@ -39,3 +43,16 @@ check = find("torch:_check")
 
 register_pytree_node = find("torch.utils._pytree:register_pytree_node")
 GetAttrKey = find("torch.utils._pytree:GetAttrKey")
+
+_set_strategy = find("torch._C._dynamo.eval_frame:set_code_exec_strategy")
+_Strategy = find("torch._C._dynamo.eval_frame:_FrameExecStrategy")
+_SKIP = find("torch._C._dynamo.eval_frame:_FrameAction.SKIP")
+
+
+def uncompiled(function: F) -> F:
+    """After a graph break, torch.compile would trace all the Python that the dispatcher calls, compiler included.
+
+    `torch.compiler.disable` stops that too, but takes seconds to import and slows every call.
+    """
+    _set_strategy(function.__code__, _Strategy(_SKIP, _SKIP))
+    return function

@@ -9,15 +9,17 @@ import torch
 from torch import Tensor
 
 from ...kernels.operation import MOST_RESULTS, MOST_WALKS, parse
-from . import derivatives, launch, shapes, slots
+from . import derivatives, launch, private, shapes, slots
 
 Slots = tuple[Tensor | None, ...]
 
 
+@private.uncompiled
 def _form(text: str, *tensors: Tensor | None) -> Slots:
     return slots.padded(launch.run(parse(text), *slots.values_and_walk(tensors)), MOST_RESULTS)
 
 
+@private.uncompiled
 def _fake_form(text: str, *tensors: Tensor | None) -> Slots:
     operation, (values, walk) = parse(text), slots.values_and_walk(tensors)
     launch.check_types(operation, values, walk)
@@ -25,14 +27,17 @@ def _fake_form(text: str, *tensors: Tensor | None) -> Slots:
     return slots.padded(results, MOST_RESULTS)
 
 
+@private.uncompiled
 def _batched_form(info: Any, axes: Sequence[int | None], text: str, *tensors: Tensor | None) -> tuple[Slots, Any]:
     return _batched(slots.FORM(text, *map(_batch_first, tensors, axes[1:])))
 
 
+@private.uncompiled
 def _sort(owners: str, counts: Sequence[int], *indices: Tensor | None) -> Slots:
     return slots.padded(launch.sort(owners.split(","), slots.filled(indices), counts), MOST_WALKS)
 
 
+@private.uncompiled
 def _fake_sort(owners: str, counts: Sequence[Any], *tensors: Tensor | None) -> Slots:
     names, indices = owners.split(","), slots.filled(tensors)
     launch.check_indices(names, indices, counts)
@@ -41,6 +46,7 @@ def _fake_sort(owners: str, counts: Sequence[Any], *tensors: Tensor | None) -> S
     return slots.padded(launch.sorted_like(indices, counts), MOST_WALKS)
 
 
+@private.uncompiled
 def _batched_sort(
     info: Any, axes: Sequence[int | None], owners: str, counts: Sequence[Any], *tensors: Tensor | None
 ) -> tuple[Slots, Any]:

@@ -53,6 +53,8 @@ def symbolic(value: Any) -> bool:
 def differ(first: Any, second: Any) -> bool:
     if not torch.compiler.is_dynamo_compiling() and type(first) is type(second) is int:
         return first != second
+    if torch.jit.is_tracing():  # type: ignore[attr-defined,no-untyped-call]
+        raise RuntimeError("the call is under torch.jit.trace; expected torch.export: TorchScript cannot call gpuconv")
     from torch.fx.experimental.symbolic_shapes import statically_known_true
 
     return statically_known_true(first != second)

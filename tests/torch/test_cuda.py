@@ -77,6 +77,14 @@ def test_a_capture_replays_with_new_values_and_indices(card, emulator):
     assert_close(results, with_gradients(other.theirs, other.inputs, other.dz))
 
 
+def test_precompile_covers_a_second_derivative(card, emulator):
+    case = Case(tp=gpuconv.TensorProduct.channelwise("17x0e", "0e"))
+    gpuconv.precompile(case.tp, like=case.x, derivatives=2, options=gpuconv.Options(workspace_limit=None))
+    emulator._log.clear()
+    assert_close(orders(case.ours, case.leaves(), 2), orders(case.theirs, case.leaves(), 2))
+    assert {record.what for record in emulator._log} == {"launch"}
+
+
 def test_a_capture_cannot_load_a_kernel(card):
     case = Case(tp=gpuconv.TensorProduct.channelwise("19x0e", "0e"))
     graph = case.graph

@@ -1,7 +1,10 @@
 """torch.compile, make_fx and torch.export."""
 
+import warnings
+
 import pytest
 import torch
+from torch._dynamo.convert_frame import input_codes
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.export import Dim
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -62,6 +65,33 @@ def test_a_force_loss_under_compile():
         given = structure(*size)
         assert_close(trained(model, function(*given)), trained(reference, forces(reference, *given)))
     assert counter.frame_count == 1
+
+
+def test_a_graph_break_leaves_the_kernels_untraced():
+    model, reference, given = Potential(), Potential(reference=True), structure(*SIZES[0])
+
+    def step(*given):
+        return trained(model, forces(model, *given))
+
+    results = torch.compile(step, backend="eager")(*given)
+    assert_close(results, trained(reference, forces(reference, *given)))
+    files = {code().co_filename for code in input_codes.seen}
+    assert __file__ in files and not [name for name in files if "/kernels/" in name or "/interop/" in name]
+
+
+def test_compiled_autograd():
+    case = Case()
+    leaves = case.leaves()
+    z = case.ours(*leaves)
+    with torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager")):
+        z.backward(case.dz)
+    assert_close([leaf.grad for leaf in leaves], with_gradients(case.theirs, case.inputs, case.dz)[1:])
+
+
+def test_torchscript_is_refused():
+    case = Case()
+    with pytest.raises(RuntimeError, match="TorchScript cannot call gpuconv"), warnings.catch_warnings(action="ignore"):
+        torch.jit.trace(CONV, (*case.inputs, case.receivers, case.senders))
 
 
 def test_symbolic_make_fx_through_a_force():
