@@ -38,4 +38,4 @@ def _finish(process: int) -> None:
     # A forked child has none of XLA's threads.
     for device in internals.started_cpus() if os.getpid() == process else ():
         # A device runs its programs in order.
-        jax.block_until_ready(jax.lax.neg(jax.device_put(np.int32(0), device)))
+        jax.lax.neg(jax.device_put(np.int32(0), device)).block_until_ready()

@@ -65,6 +65,15 @@ def test_mixed_modes(transform):
     assert_same_under(transform, *arrays())
 
 
+def test_a_tangent_that_is_past_the_slot_limits():
+    """The third derivative of a backward pass reads more arrays than one call can take."""
+
+    def third(conv):
+        return along(along(lambda x, y, w, dz: along(lambda *v: jax.vjp(conv, *v[:3])[1](v[3]))(x, y, w, dz)))
+
+    assert_same_under(third, *arrays(), jnp.asarray(CASE.dz))
+
+
 def test_scan_and_checkpoint_under_a_force_loss():
     def loss(conv):
         def model(x, y, weights):

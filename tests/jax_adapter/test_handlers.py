@@ -169,7 +169,8 @@ def test_wrong_attributes_and_sorts_are_refused():
     assert all(part in text for part, (_, text) in zip(expected, xla.errors, strict=True))
 
 
-def test_an_error_of_xla_s_own_is_passed_back():
+def test_an_error_of_xla_s_own_is_passed_back(emulator, monkeypatch):
+    monkeypatch.setattr(cupy, "library", lambda: emulator)
     assert Xla("cuda", device=None).call(targets.OPERATION, *backward_call(), operation=BACKWARD) == ERROR + 1
 
 
