@@ -8,17 +8,23 @@ from ._conv import conv, conv_vjp
 from ._explain import explain
 from ._graph import Graph
 from ._harmonics import spherical_harmonics
+from ._layout import convert_layout
 from ._options import Options
 from ._precompile import precompile
+from ._radial import Radial
+from ._table import RadialTable
 from ._tensor_product import TensorProduct
 
 __version__ = "0.1.0"
 __all__ = [
     "Graph",
     "Options",
+    "Radial",
+    "RadialTable",
     "TensorProduct",
     "conv",
     "conv_vjp",
+    "convert_layout",
     "explain",
     "precompile",
     "spherical_harmonics",
@@ -26,4 +32,4 @@ __all__ = [
 ]
 
 # Pickles then name the public path, and private modules stay free to move.
-Graph.__module__ = Options.__module__ = TensorProduct.__module__ = __name__
+Graph.__module__ = Options.__module__ = Radial.__module__ = RadialTable.__module__ = TensorProduct.__module__ = __name__

@@ -5,17 +5,19 @@ from __future__ import annotations
 import numbers
 import reprlib
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from itertools import combinations, permutations
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
 from .interop import describe, framework_of, type_name
 from .interop.framework import Framework
+from .kernels.dtypes import STORED_SIZES
 
 T = TypeVar("T")
 
-_FLOATS = (np.dtype(np.float32), np.dtype(np.float64))
+_FLOATS = "float16, bfloat16, float32 or float64"
 
 
 def integer(name: str, value: Any, least: int, most: int) -> int:
@@ -44,13 +46,19 @@ def instance(name: str, value: Any, kind: type[T]) -> T:
     return value
 
 
-def float_dtype(name: str, value: Any) -> np.dtype[Any]:
-    try:
-        if value is not None and np.dtype(value) in _FLOATS:
-            return np.dtype(value)  # type: ignore[no-any-return]
-    except (TypeError, ValueError, SyntaxError):
-        pass
-    raise TypeError(f"{name} is {reprlib.repr(value)}; expected float32 or float64")
+def float_dtype(name: str, value: Any) -> str:
+    with suppress(TypeError, ValueError, SyntaxError):
+        # NumPy knows "bfloat16" only once ml_dtypes has been imported.
+        found = value if value is None or (isinstance(value, str) and value in STORED_SIZES) else str(np.dtype(value))
+        if found in STORED_SIZES:
+            return str(found)
+    raise TypeError(f"{name} is {reprlib.repr(value)}; expected {_FLOATS}")
+
+
+def real(name: str, value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not -1e30 <= cast(float, value) <= 1e30:
+        raise ValueError(f"{name} is {reprlib.repr(value)}; expected a number of magnitude at most 1e30")
+    return float(value)
 
 
 def dtype_name(framework: Framework | None, array: Any) -> str:
@@ -61,8 +69,8 @@ def common_dtype(arrays: Mapping[str, Any], framework: Framework | None = None) 
     """The one floating-point type of all `arrays`, which are keyed by argument name."""
     first = next(iter(arrays))
     dtype = dtype_name(framework, arrays[first])
-    if dtype not in ("float32", "float64"):
-        raise TypeError(f"{first} has dtype {dtype}; expected float32 or float64")
+    if dtype not in STORED_SIZES:
+        raise TypeError(f"{first} has dtype {dtype}; expected {_FLOATS}")
     for name, array in arrays.items():
         if array.dtype != arrays[first].dtype:
             raise TypeError(f"{name} has dtype {dtype_name(framework, array)}; expected {dtype}, as {first} has")

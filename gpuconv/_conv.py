@@ -10,7 +10,9 @@ from . import _dispatch, _traced
 from ._arguments import gradient_names, instance
 from ._graph import Graph
 from ._options import Options
+from ._radial import Radial
 from ._tensor_product import TensorProduct
+from ._weights import Weights, unpack
 from .interop import framework_of
 
 
@@ -31,7 +33,8 @@ def conv(
         tp: the tensor product.
         x: (num_senders, irreps_in1.dim) features.
         y: (num_edges, irreps_in2.dim) edge attributes, usually spherical harmonics.
-        w: (num_edges, weight_numel) weights.
+        w: (num_edges, weight_numel) weights, or (weight_numel,) if they are shared, or None if there are none.
+            A `Radial`, or a `RadialTable` called on the lengths, stands for them without their being stored.
         graph: the edges, on the arrays' device.
         out: an array to overwrite with the result. It may not overlap an input. Not for torch or jax.
         stream: a CuPy stream to use in place of the current one.
@@ -48,7 +51,7 @@ def conv(
     array([[ 0.,  0.],
            [11., 22.]])
     """
-    return _run(tp, (), (x, y, w), graph, () if out is None else (out,), stream, options)[0]
+    return _run(tp, (), x, y, w, (), graph, None if out is None else (out,), stream, options)[0]
 
 
 def conv_vjp(
@@ -69,12 +72,13 @@ def conv_vjp(
     Args:
         dz: (num_nodes, irreps_out.dim), the gradient by the result of `conv`.
         wrt: the letters of the gradients to compute. The others come back as None and cost nothing.
-        out: (dx, dy, dw), each an array to overwrite, or None.
+        out: (dx, dy, dw), each an array to overwrite, or None. For a Radial, dw is a Radial of such arrays.
 
-    The other arguments are those of `conv`.
+    The other arguments are those of `conv`. For a Radial, dw is a Radial of the gradients by `hidden` and
+    `matrix`. For a table, it is the derivative by each edge's length.
     """
     names = gradient_names(wrt)
-    outs: tuple[Any, ...] = ()
+    outs = None
     if out is not None:
         if not isinstance(out, tuple | list) or len(out) != 3:
             came = f"{len(out)} items" if isinstance(out, tuple | list) else f"type {type(out).__name__}"
@@ -83,27 +87,52 @@ def conv_vjp(
             if out[at] is not None and name not in names:
                 raise ValueError(f"out[{at}] is given; expected None, as wrt is {wrt!r} and lacks {name!r}")
         outs = tuple(out["xyw".index(name)] for name in names)
-    results = _run(tp, names, (x, y, w, dz), graph, outs, stream, options)
+    results = _run(tp, names, x, y, w, (dz,), graph, outs, stream, options)
     dx = results.pop(0) if "x" in names else None
     dy = results.pop(0) if "y" in names else None
+    if results and isinstance(w, Radial):
+        return dx, dy, Radial(*results, types=w.types)
     return dx, dy, results.pop() if results else None
 
 
 def _run(
     tp: TensorProduct,
     wrt: tuple[str, ...],
-    inputs: tuple[Any, ...],
+    x: Any,
+    y: Any,
+    w: Any,
+    dz: tuple[Any, ...],
     graph: Graph,
-    outs: tuple[Any, ...],
+    outs: tuple[Any, ...] | None,
     stream: Any,
     options: Options | None,
 ) -> list[Any]:
-    framework = None if type(inputs[0]) is np.ndarray else framework_of(inputs[0])
+    """`outs` has an entry for each of `wrt`, or for z."""
+    product = instance("tp", tp, TensorProduct)._product
+    weights = unpack(product, w)
+    inputs, wanted = {"x": x, "y": y, **weights.arrays}, weights.wanted(wrt)
+    if dz:
+        inputs["dz"] = dz[0]
+        if not wanted:
+            return []
+    framework = None if type(x) is np.ndarray else framework_of(x)
     if framework is None:
-        return _dispatch.run(tp, wrt, inputs, graph, outs, stream, options)
+        given = {} if outs is None else _named_outs(wrt, outs, weights)
+        return _dispatch.run(product, wrt, inputs, weights, graph, given, stream, options)
     if stream is not None:
         raise TypeError(f"stream is given; expected None, as calls run on the stream that {framework.NAME} is using")
-    if any(out is not None for out in outs):
+    if any(out is not None for out in outs or ()):
         raise TypeError(f"out is given; expected None, as {framework.NAME} allocates the results")
-    product = instance("tp", tp, TensorProduct)._product
-    return _traced.convolve(framework, product, wrt, inputs, instance("graph", graph, Graph), options)
+    return _traced.convolve(framework, product, wrt, inputs, weights, instance("graph", graph, Graph), options)
+
+
+def _named_outs(wrt: tuple[str, ...], outs: tuple[Any, ...], weights: Weights) -> dict[str, Any]:
+    named = {letter: out for letter, out in zip(wrt or "z", outs, strict=True) if out is not None}
+    if "w" in named and "matrix" in weights.arrays:
+        radial = instance("out[2]", named.pop("w"), Radial)
+        named |= {"hidden": radial.hidden, "matrix": radial.matrix}
+    elif "w" in named and weights.arrays:
+        named[next(iter(weights.arrays))] = named.pop("w")
+    elif "w" in named:
+        raise ValueError("out[2] is given; expected None, as w is")
+    return named

@@ -6,151 +6,160 @@ allocates its outputs and supplies addresses.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from itertools import zip_longest
+from collections.abc import Sequence
 from math import gcd
-from operator import is_not, itemgetter
-from typing import Any
+from operator import is_not
+from typing import Any, NamedTuple
 
 from ._arguments import common_dtype, instance
 from ._graph import Graph
-from ._lowering import convolution
+from ._lowering import Product, convolution
 from ._options import Options, options_or_default
 from ._resident import Resident
 from ._shapes import convolution_shapes, wrong_shape
-from ._tensor_product import TensorProduct
+from ._weights import Weights
 from .interop import adopted, common_device
 from .interop.device import Device
 from .kernels.call import Call
+from .kernels.definitions import TYPES
 from .kernels.runtime import View
+from .kernels.settings import Settings
 from .kernels.storage import partial_name
 from .kernels.workspace import MANAGER
 
-_INPUTS = ("x", "y", "w", "dz")
 _MOST_SIGNATURES = 512
+_OUTS = {"z": "out", "x": "out[0]", "y": "out[1]", "hidden": "out[2].hidden", "matrix": "out[2].matrix"}
 
 
 class _Checked:
     """A call whose arguments are right. `wrt` is empty for the forward pass."""
 
     def __init__(
-        self, tp: Any, wrt: tuple[str, ...], inputs: Sequence[Any], graph: Any, outs: Sequence[Any], options: Any
+        self,
+        product: Product,
+        wrt: tuple[str, ...],
+        inputs: dict[str, Any],
+        weights: Weights,
+        graph: Any,
+        outs: dict[str, Any],
+        options: Any,
     ) -> None:
-        product = instance("tp", tp, TensorProduct)._product
         instance("graph", graph, Graph)
-        self.options = options_or_default(options)
-        self.labels = [f"out[{'xyw'.index(name)}]" for name in wrt] or ["out"]
-        given = [(name, name[-1], array) for name, array in zip(_INPUTS, inputs, strict=False)]
-        given += [entry for entry in zip(self.labels, wrt or "z", outs, strict=False) if entry[2] is not None]
+        self.settings = Settings(*options_or_default(options)._key)
+        given = [(name, name.removeprefix("d"), array) for name, array in inputs.items()]
+        given += [(_label(name), name, array) for name, array in outs.items()]
         arrays = {label: array for label, _, array in given}
         device = common_device(arrays)
         if graph._resident is None or graph._resident.device != device:
             raise TypeError(
                 f"graph was built from {graph._describe()}; expected {device}, as x is: use graph.to(like=x)"
             )
-        common_dtype(arrays)
-        self.dtype, self.itemsize = inputs[0].dtype, inputs[0].itemsize
-        shapes = convolution_shapes(product, graph)
+        dtype = common_dtype(arrays)
+        weights.check_dtype(dtype)
+        self.dtype, self.itemsize = inputs["x"].dtype, inputs["x"].itemsize
+        shapes = convolution_shapes(product, weights.source, graph)
         for label, operand, array in given:
             if array.shape != shapes[operand]:
                 raise wrong_shape(product, label, operand, array.shape, shapes[operand])
-        self.shapes = [shapes[operand] for operand in wrt or "z"]
-        self.names = [*_INPUTS[: len(inputs)], *map(partial_name, wrt or "z")]
-        self.problem = convolution(product, wrt, self.itemsize)
-        self.call: Call | None = None
-        """Set once a call with these very strides has been bound."""
-        self.used: Callable[[list[int]], Sequence[int]] = list
+        self.wanted = weights.wanted(wrt) or ("z",)
+        self.shapes = [shapes[operand] for operand in self.wanted]
+        self.names = [*inputs, *map(partial_name, self.wanted)]
+        self.names += ["table"] * bool(weights.table) + [TYPES] * bool(weights.source.types)
+        self.problem = convolution(product, wrt, dtype, weights.source)
+        self.calls: dict[tuple[int, ...], _Bound] = {}
+        self.in_place: _Bound | None = None
+        """Set once a call has needed no copy."""
 
-    def bind(self, edges: Resident, views: Sequence[View], capturing: bool) -> Call:
-        strides = {name: view.stride for name, view in zip(self.names, views, strict=True)}
-        limit, threads = self.options.workspace_limit, self.options.threads
-        call = Call(
-            edges.device.runtime,
-            self.problem,
-            edges.counts,
-            strides,
-            limit=limit,
-            threads=threads,
-            capturing=capturing,
-        )
-        used = [self.names.index(name) for name in (*call.plan.inputs, *call.plan.outputs)]
-        self.used = itemgetter(*used) if len(used) > 1 else itemgetter(slice(used[0], used[0] + 1))
-        return call
+    def bind(self, edges: Resident, views: Sequence[View], capturing: bool) -> _Bound:
+        if (key := tuple(view.stride for view in views)) not in self.calls:
+            strides = dict(zip(self.names, key, strict=True))
+            call = Call(edges.device.runtime, self.problem, edges.counts, strides, self.settings, capturing)
+            self.calls[key] = _Bound(call, [self.names.index(name) for name in call.plan.arrays])
+        return self.calls[key]
+
+
+class _Bound(NamedTuple):
+    call: Call
+    used: list[int]
 
 
 _checked: dict[tuple[Any, ...], _Checked] = {}
 
 
 def run(
-    tp: TensorProduct,
+    product: Product,
     wrt: tuple[str, ...],
-    inputs: tuple[Any, ...],
+    inputs: dict[str, Any],
+    weights: Weights,
     graph: Graph,
-    outs: tuple[Any, ...],
+    outs: dict[str, Any],
     stream: Any,
     options: Options | None,
 ) -> list[Any]:
-    """`outs` is empty, or has an array or None for each result."""
+    """`inputs` and `outs` are by operand."""
     edges: Any
     try:
         edges = graph._resident
         signature = edges.device.signature
-        key = (tp._product.text, wrt, edges.key, options and options._key, *map(signature, inputs))
-        if outs:
-            key += tuple(None if out is None else signature(out) for out in outs)
+        key = (product.text, wrt, weights.source, edges.key, options and options._key, *map(signature, inputs.values()))
+        key += (len(inputs), *outs, *map(signature, outs.values()))
         checked = _checked.get(key)
     except (AttributeError, TypeError):
         key, checked = (), None
     if checked is None:
-        views = [adopted(name, array, stream) for name, array in zip(_INPUTS, inputs, strict=False)]
-        views += [adopted("out", array, stream) for array in outs]
-        if any(map(is_not, views, (*inputs, *outs))):
-            results = run(tp, wrt, (*views[: len(inputs)],), graph, (*views[len(inputs) :],), stream, options)
-            return [result if out is None else out for result, out in zip_longest(results, outs)]
-        checked = _Checked(tp, wrt, inputs, graph, outs, options)
+        own_inputs = {name: adopted(name, array, stream) for name, array in inputs.items()}
+        own_outs = {name: adopted(_label(name), array, stream) for name, array in outs.items()}
+        if any(map(is_not, (*own_inputs.values(), *own_outs.values()), (*inputs.values(), *outs.values()))):
+            results = run(product, wrt, own_inputs, weights, graph, own_outs, stream, options)
+            return [outs.get(name, result) for name, result in zip(weights.wanted(wrt) or "z", results, strict=True)]
+        checked = _Checked(product, wrt, inputs, weights, graph, outs, options)
         if len(_checked) >= _MOST_SIGNATURES:
             _checked.clear()
         if key:
             _checked[key] = checked
     device = edges.device
     if outs:
-        _check_outs(device, dict(zip(_INPUTS, inputs, strict=False)), dict(zip(checked.labels, outs, strict=True)))
+        _check_outs(device, inputs if weights.types is None else inputs | {TYPES: adopted(TYPES, weights.types)}, outs)
 
     with device.active(stream) as queue:
-        if outs:
-            results = [
-                device.empty(s, checked.dtype) if o is None else o for s, o in zip(checked.shapes, outs, strict=True)
-            ]
-        else:
-            results = [device.empty(shape, checked.dtype) for shape in checked.shapes]
-        arrays = (*inputs, *results)
+        extras = weights.on_device(device, inputs, (graph.num_edges,), queue.capturing, stream)
+        shapes = zip(checked.wanted, checked.shapes, strict=True)
+        results = [outs[name] if name in outs else device.empty(shape, checked.dtype) for name, shape in shapes]
+        arrays = (*inputs.values(), *results, *extras)
         if queue.capturing:
             MANAGER.hold(queue, arrays)
         addresses = [device.address(array) for array in arrays]
-        if checked.call and not gcd(*addresses) % checked.itemsize:
-            edges.run(checked.call, queue, checked.used(addresses))
+        if checked.in_place and not gcd(*addresses[: len(arrays) - len(extras)]) % checked.itemsize:
+            edges.run(checked.in_place.call, queue, [addresses[at] for at in checked.in_place.used])
         elif not graph.num_edges:
             for result in results:
                 result.fill(0)
         else:
-            views = [device.view(array) for array in arrays]
+            views = [device.view(array, name == "matrix") for name, array in zip(checked.names, arrays, strict=True)]
             copies = [view.owner for view, array in zip(views, arrays, strict=True) if view.owner is not array]
-            call = checked.bind(edges, views, queue.capturing)
-            edges.run(call, queue, checked.used([view.address for view in views]))
+            bound = checked.bind(edges, views, queue.capturing)
+            edges.run(bound.call, queue, [views[at].address for at in bound.used])
             if copies:
                 MANAGER.hold(queue, copies)
             else:
-                checked.call = call
+                checked.in_place = bound
+        if weights.types is not None:
+            MANAGER.hold(queue, extras)
     return results
 
 
+def _label(operand: str) -> str:
+    return _OUTS.get(operand, "out[2]")
+
+
 def _check_outs(device: Device, inputs: dict[str, Any], outs: dict[str, Any]) -> None:
-    given = {label: array for label, array in outs.items() if array is not None}
+    given = {_label(name): array for name, array in outs.items()}
     for label, array in given.items():
         if not device.writable(array):
             raise ValueError(f"{label} is read-only; expected a writable array")
-        rows_overlap = array.size and len(array) > 1 and abs(array.strides[0]) < array.shape[1] * array.itemsize
-        if rows_overlap or not device.viewable(array):
+        several = array.size and array.ndim == 2 and len(array) > 1
+        rows_overlap = several and abs(array.strides[0]) < array.shape[1] * array.itemsize
+        if rows_overlap or not device.viewable(array, whole=label == _label("matrix")):
             raise ValueError(
                 f"{label} has strides {array.strides} and address {device.address(array):#x}; "
                 "expected aligned, contiguous rows that do not overlap"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -16,50 +17,56 @@ from .interop import type_name
 from .kernels.evaluate import evaluate
 from .kernels.form import EDGE
 
-_ROWS_PER_PATH = 8
-_PATHS_AT_ONCE = 32
+_ROWS_PER_PAIR = 8
+_PAIRS_AT_ONCE = 32
 _SNAP = 1e-6
 _RESIDUAL = 1e-5
 
 
-def describe(module: Any) -> tuple[object, object, object, list[tuple[Any, ...]]]:
+def describe(module: Any) -> tuple[Any, Any, Any, Any]:
     """The module's irreps, and its instructions without their path weights."""
     needed = ("irreps_in1", "irreps_in2", "irreps_out", "instructions", "shared_weights", "buffers")
     if not callable(module) or not all(hasattr(module, name) for name in needed):
         raise TypeError(f"module has type {type_name(module)}; expected an e3nn.o3.TensorProduct")
-    if module.shared_weights and module.weight_numel:
-        raise NotImplementedError("module has shared_weights=True; expected False: only per-edge weights are supported")
     return module.irreps_in1, module.irreps_in2, module.irreps_out, [tuple(path[:5]) for path in module.instructions]
 
 
 def measure(module: Any, plain: Product) -> list[Instruction]:
-    """The instructions of `plain`, with the path weights that make it agree with the module."""
+    """The instructions of `plain`, whose weights are shared, with the path weights that make it agree with the module.
+
+    Paths between the same three irreps read the same coefficients, and so are measured together.
+    """
+    # The module's own instructions hold their scales in float64; its coefficients may be float32.
+    stated = replace(plain, scales=tuple(float(path.path_weight) for path in module.instructions))
+    form = forward_form(stated, (EDGE,) * 4)
+    pairs, ratios = list(dict.fromkeys(path[:2] for path in plain.instructions)), {}
+    for first in range(0, len(pairs), _PAIRS_AT_ONCE):
+        some = pairs[first : first + _PAIRS_AT_ONCE]
+        values = _probe(plain, some)
+        both = evaluate(form, values, {}, {EDGE: len(values["x"])})["z"], _call(module, values)
+        for number, path in enumerate(plain.instructions):
+            if path[:2] in some and path[:3] not in ratios:
+                ours, measured = (np.split(rows, len(some))[some.index(path[:2])] for rows in both)
+                columns = slice(*form["z"].offsets[path.i_out : path.i_out + 2])
+                label = f"path {number}: {plain.in1[path.i_in1]} x {plain.in2[path.i_in2]} -> {plain.out[path.i_out]}"
+                ratios[path[:3]] = _ratio(label, ours[:, columns], measured[:, columns])
     instructions = []
-    for first in range(0, len(plain.instructions), _PATHS_AT_ONCE):
-        numbers = range(first, min(first + _PATHS_AT_ONCE, len(plain.instructions)))
-        values = _probe(plain, numbers)
-        for at, (number, measured) in enumerate(
-            zip(numbers, np.split(_call(module, values), len(numbers)), strict=True)
-        ):
-            rows = {name: np.split(array, len(numbers))[at] for name, array in values.items()}
-            ratio = _ratio(plain, number, rows, measured)
-            # The module's own instruction holds its scale in float64; its coefficients may be float32.
-            if ratio != 1.0 and math.isclose(
-                abs(ratio), stated := module.instructions[number].path_weight / plain.scales[number], rel_tol=_SNAP
-            ):
-                ratio = math.copysign(1.0 if math.isclose(stated, 1.0, rel_tol=1e-14) else stated, ratio)
-            instructions.append(plain.instructions[number]._replace(path_weight=ratio * abs(ratio)))
+    for path, own, default in zip(plain.instructions, stated.scales, plain.scales, strict=True):
+        ratio = ratios[path[:3]] * own / default if default else 1.0
+        ratio = math.copysign(1.0, ratio) if math.isclose(abs(ratio), 1.0, rel_tol=1e-14) else ratio
+        instructions.append(path._replace(path_weight=ratio * abs(ratio)))
     return instructions
 
 
-def _probe(plain: Product, numbers: range) -> dict[str, NDArray[np.float32]]:
-    """Random rows, in runs of which each has weights on one path alone."""
+def _probe(plain: Product, pairs: Sequence[tuple[int, int]]) -> dict[str, NDArray[np.float32]]:
+    """Random rows, in runs of which each has one irrep of each input."""
     random = np.random.default_rng(0)
-    rows = _ROWS_PER_PATH * len(numbers)
-    values = {name: random.standard_normal((rows, plain.widths[name][0]), dtype=np.float32) for name in "xyw"}
-    offsets = forward_form(plain)["w"].offsets
-    for number, run in zip(numbers, np.split(values["w"], len(numbers)), strict=True):
-        run[:, : offsets[number]] = run[:, offsets[number + 1] :] = 0
+    rows = {"x": _ROWS_PER_PAIR * len(pairs), "y": _ROWS_PER_PAIR * len(pairs), "w": 1}
+    values = {name: random.standard_normal((rows[name], plain.widths[name][0]), dtype=np.float32) for name in rows}
+    for side, (name, irreps) in enumerate((("x", plain.in1), ("y", plain.in2))):
+        offsets = np.cumsum([0, *(term.dim for term in irreps)])
+        for pair, run in zip(pairs, np.split(values[name], len(pairs)), strict=True):
+            run[:, : offsets[pair[side]]] = run[:, offsets[pair[side] + 1] :] = 0
     return values
 
 
@@ -71,22 +78,20 @@ def _call(module: Any, values: dict[str, NDArray[np.float32]]) -> NDArray[np.flo
     if like.is_meta:
         raise ValueError("module is on the meta device; expected one with coefficients to measure")
     with torch.no_grad(), torch.autocast(like.device.type, enabled=False):
-        result = module(*(torch.from_numpy(values[name]).to(like) for name in "xyw"))
+        x, y, w = (torch.from_numpy(values[name]).to(like) for name in "xyw")
+        result = module(x, y, w[0] if module.shared_weights else w.expand(len(x), -1)) if w.numel() else module(x, y)
     return np.asarray(result.cpu().numpy(), dtype=np.float64)
 
 
-def _ratio(plain: Product, number: int, rows: dict[str, NDArray[np.float32]], measured: NDArray[np.float64]) -> float:
+def _ratio(label: str, ours: NDArray[np.float64], measured: NDArray[np.float64]) -> float:
     """The module's result on one path, over ours."""
-    form = forward_form(plain, (EDGE,) * 4)
-    form = replace(form, paths=tuple(path for path in form.paths if ("w", number) in path.slots))
-    if not form.paths:
+    if not ours.any():
         return 1.0
-    ours = evaluate(form, rows, {}, {EDGE: _ROWS_PER_PATH})["z"]
     ratio = float(np.vdot(ours, measured) / np.vdot(ours, ours))
     residual, size = np.abs(measured - ratio * ours).max(), np.abs(measured).max()
     if not residual <= _RESIDUAL * size:
         raise ValueError(
             f"module differs from every multiple of the Clebsch-Gordan product by {residual / size:.1e} "
-            f"on {form.paths[0].label}; expected at most {_RESIDUAL}: are its coefficients damaged, or is TF32 on?"
+            f"on {label}; expected at most {_RESIDUAL}: are its coefficients damaged, or is TF32 on?"
         )
-    return ratio
+    return math.copysign(1.0, ratio) if math.isclose(abs(ratio), 1.0, rel_tol=_SNAP) else ratio

@@ -13,10 +13,13 @@ from ._lowering import convolution
 from ._options import Options, options_or_default
 from ._report import Report
 from ._tensor_product import TensorProduct
+from ._weights import example_of
 from .kernels.arena import Arena
 from .kernels.costs import least_bytes, multiply_adds
 from .kernels.describe import describe
+from .kernels.dtypes import STORED_SIZES
 from .kernels.form import EDGE, RECEIVER, SENDER, vjp
+from .kernels.settings import Settings
 from .kernels.walk import MAX_COUNT
 
 
@@ -30,6 +33,7 @@ def explain(
     target: str = "cpu",
     derivative: int = 0,
     wrt: str = "xyw",
+    weights: Any = None,
     options: Options | None = None,
 ) -> Report:
     """Report the kernels, scratch memory and traffic of a convolution. It needs no GPU.
@@ -37,10 +41,11 @@ def explain(
     Args:
         tp: the tensor product.
         num_nodes, num_edges, num_senders: the graph's size, as in `Graph`.
-        dtype: float32 or float64.
+        dtype: that of the arrays.
         target: "cpu" for this machine, or a CUDA architecture such as "sm_90".
         derivative: 0 for `conv`, 1 for `conv_vjp`, 2 for the backward pass of `conv_vjp`.
         wrt: the gradients that `conv_vjp` computes.
+        weights: the `Radial` or `RadialTable` that stands for w, if one does.
         options: see `Options`.
 
     Returns:
@@ -59,28 +64,42 @@ def explain(
         raise ValueError(f"target is {reprlib.repr(target)}; expected 'cpu' or a CUDA architecture such as 'sm_90'")
     derivative, names = integer("derivative", derivative, 0, 2), gradient_names(wrt)
     options = options_or_default(options)
-    problem = convolution(product, names if derivative else (), dtype.itemsize)
+    example = example_of(product, weights)
+    example.check_dtype(dtype)
+    problem = convolution(product, names if derivative else (), dtype, example.source)
     form = problem.form()
     if derivative == 2:
-        form = vjp(form, {name: f"dd{name}" for name in names}, ("x", "y", "w", "dz"))
+        form = vjp(form, {name: f"dd{name}" for name in form.wanted}, (*example.source.wanted(("x", "y", "w")), "dz"))
         problem = replace(problem, text=f"vjp {problem.text}", form=lambda: form)
     senders = nodes if num_senders is None else integer("num_senders", num_senders, 0, MAX_COUNT)
     counts = {RECEIVER: nodes, SENDER: senders, EDGE: edges}
-    floor_bytes = least_bytes(form, counts, dtype.itemsize)
+    floor_bytes = least_bytes(form, counts, STORED_SIZES[dtype])
     what = ("conv", f"conv_vjp by {''.join(names)}", f"backward pass of conv_vjp by {''.join(names)}")[derivative]
     title = f"{what} on {target}, {dtype}: {len(tp.instructions)} paths, {nodes:,} nodes, {edges:,} edges"
     if not edges:
         return Report(title, 0, floor_bytes, floor_bytes, 0, (), (), ())
-    kernels, arena = describe(problem, counts, target, options.workspace_limit, options.threads)
+    kernels, arena = describe(problem, counts, target, Settings(*options._key))
     moved = floor_bytes + 2 * arena.traffic
     return Report(
-        title, arena.size, moved, floor_bytes, multiply_adds(form, edges), kernels, arena.blocks, (*_notes(arena),)
+        title,
+        arena.size,
+        moved,
+        floor_bytes,
+        multiply_adds(form, counts),
+        kernels,
+        arena.blocks,
+        (*_notes(arena, options.workspace_limit),),
     )
 
 
-def _notes(arena: Arena) -> Iterator[str]:
+def _notes(arena: Arena, limit: int | None) -> Iterator[str]:
+    if limit is not None and arena.size > limit:
+        yield "The rows that this call needs for its nodes pass the default workspace_limit, which gives way."
     if arena.tiles > 1:
-        yield f"To stay within workspace_limit, the edges go in {arena.tiles:,} tiles of {arena.tile:,}."
+        reason = (
+            "stay within workspace_limit" if arena.tile < (arena.plan.longest_tile or MAX_COUNT) else "stay in cache"
+        )
+        yield f"To {reason}, the edges go in {arena.tiles:,} tiles of {arena.tile:,}."
     if arena.lean:
         yield "To stay within workspace_limit, node arrays are gathered as they lie, which is slower."
     if arena.parts < arena.wanted_parts:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from . import _edges
 from ._arguments import dtype_name, flag, integer, same_place
 from ._lowering import OWNERS
 from ._resident import Resident
@@ -67,6 +68,43 @@ class Graph:
         if refused:
             _raise_first("senders", to_host(senders), "num_nodes" if num_senders is None else "num_senders", counts[1])
             _raise_first("receivers", to_host(receivers), "num_nodes", counts[0])
+
+    @classmethod
+    def from_edge_index(
+        cls, edge_index: Any, *, num_nodes: int, flow: str = "source_to_target", **options: Any
+    ) -> Graph:
+        """From PyG's (2, num_edges) array. `options` are the constructor's `num_senders` and `check`.
+
+        Row 0 holds the senders, as in MACE. With `flow="target_to_source"` row 1 does, as in NequIP and SevenNet.
+        """
+        return cls(**_edges.of_edge_index(edge_index, flow), num_nodes=num_nodes, **options)
+
+    @classmethod
+    def from_sparse(cls, matrix: Any) -> Graph:
+        """From a SciPy sparse matrix. As in `matrix @ x`, rows are receivers and columns are senders.
+
+        There is an edge for each stored entry, in the order of `matrix.tocoo()`. The values are not used.
+        """
+        return cls(**_edges.of_sparse(matrix))
+
+    @classmethod
+    def from_positions(
+        cls, positions: Any, *, cutoff: float, cell: Any = None, periodic: Any = None
+    ) -> tuple[Graph, _edges.Edges]:
+        """An edge each way between all atoms, and periodic images, that are nearer than `cutoff`. It needs vesin.
+
+        Args:
+            positions: (num_nodes, 3), of any library. They are searched on the host, so they cannot be traced.
+            cutoff: in their units.
+            cell: (3, 3), with a lattice vector in each row.
+            periodic: one flag or three; by default, whether there is a cell.
+
+        Returns:
+            The graph, and its edges in order: their `senders`, `receivers`, `shifts` and `vectors`, where
+            vectors = positions[senders] + shifts @ cell - positions[receivers], with gradients in torch and jax.
+        """
+        edges = _edges.of_positions(positions, cutoff, cell, periodic)
+        return cls(senders=edges.senders, receivers=edges.receivers, num_nodes=positions.shape[0]), edges
 
     def _fill(self, resident: Resident | None, framework: Framework | None, walk: Sequence[Any]) -> None:
         object.__setattr__(self, "_resident", resident)

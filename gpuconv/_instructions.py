@@ -3,22 +3,22 @@
 from __future__ import annotations
 
 import math
-import numbers
 import reprlib
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from itertools import islice
 from typing import Any, NamedTuple
 
-from ._arguments import choice, flag, integer
+from ._arguments import choice, flag, integer, real
 from ._irreps import Irreps
+from ._modes import MODES, UNROLLED, Connection
 
 MAX_PATHS = 4096
 MAX_SIZE = 50_000
-"""Most terms, the sum over paths of mul2 * (2 l1 + 1) * (2 l2 + 1). Generated code grows with it."""
+"""Most terms, the sum of (2 l1 + 1) * (2 l2 + 1) over the copies of paths' code. Generated code grows with it."""
+MAX_WIDTH = 1 << 28
 
-_MODES = ("uvw", "uvu", "uvv", "uuw", "uuu", "uvuv", "uvu<v", "u<vw")
-_FIELDS = "(i_in1, i_in2, i_out, 'uvu', True) and an optional path weight"
+_FIELDS = "(i_in1, i_in2, i_out, mode, has_weight) and an optional path weight"
 
 
 class Instruction(NamedTuple):
@@ -32,6 +32,10 @@ class Instruction(NamedTuple):
     path_weight: float
 
 
+def connection(path: Instruction, in1: Irreps, in2: Irreps, out: Irreps) -> Connection:
+    return Connection(path.connection_mode, in1[path.i_in1].mul, in2[path.i_in2].mul, out[path.i_out].mul)
+
+
 def parse_instructions(instructions: Any, in1: Irreps, in2: Irreps, out: Irreps) -> tuple[Instruction, ...]:
     if isinstance(instructions, str) or not isinstance(instructions, Iterable):
         raise TypeError(f"instructions is {reprlib.repr(instructions)}; expected a list of {_FIELDS}")
@@ -39,14 +43,18 @@ def parse_instructions(instructions: Any, in1: Irreps, in2: Irreps, out: Irreps)
     if len(given) > MAX_PATHS:
         raise ValueError(f"instructions has more than {MAX_PATHS} paths; expected at most {MAX_PATHS}")
     parsed = tuple(_parse(f"instructions[{n}]", fields, in1, in2, out) for n, fields in enumerate(given))
-    if (count := sum(in2[path.i_in2].mul for path in parsed)) > MAX_PATHS:
-        raise ValueError(f"instructions has {count} paths, counting each mul2 times; expected at most {MAX_PATHS}")
-    size = sum(in1[path.i_in1].ir.dim * in2[path.i_in2].dim for path in parsed)
-    if size > MAX_SIZE:
-        raise ValueError(
-            f"instructions has {size} terms, counting mul2 * (2 l1 + 1) * (2 l2 + 1) for each path; "
-            f"expected at most {MAX_SIZE}"
-        )
+    count = size = paired = 0
+    for path in parsed:
+        link, dims = connection(path, in1, in2, out), (in1[path.i_in1].ir.dim, in2[path.i_in2].ir.dim)
+        count, size = count + link.copies, size + link.copies * dims[0] * dims[1]
+        paired += link.paired * link.pairs * (sum(dims) + out[path.i_out].ir.dim)
+    for found, most, what in (
+        (count, MAX_PATHS, f"paths, counting 'uvu' and 'uvw' mul2 times where that is at most {UNROLLED}"),
+        (size, MAX_SIZE, "terms, counting (2 l1 + 1) * (2 l2 + 1) for each path"),
+        (paired, MAX_WIDTH, "numbers in its pairs of channels"),
+    ):
+        if found > most:
+            raise ValueError(f"instructions has {found} {what}; expected at most {most}")
     return parsed
 
 
@@ -63,25 +71,18 @@ def _parse(name: str, fields: Any, in1: Irreps, in2: Irreps, out: Irreps) -> Ins
         if not irreps:
             raise ValueError(f"{name} has i_{side} = {value!r}; expected no path, as irreps_{side} is empty")
         positions.append(integer(f"i_{side} of {name}", value, 0, len(irreps) - 1))
-    mode = choice(f"the connection mode of {name}", fields[3], _MODES)
+    mode = choice(f"the connection mode of {name}", fields[3], MODES)
     weighted = flag(f"has_weight of {name}", fields[4])
-    if mode != "uvu" or not weighted:
-        raise NotImplementedError(f"{name} has ({mode!r}, {weighted}); expected ('uvu', True), the only kind supported")
     first, second, result = in1[positions[0]], in2[positions[1]], out[positions[2]]
     if result.ir not in first.ir.products(second.ir):
         raise ValueError(
             f"{name} takes {first.ir} x {second.ir} to {result.ir}; expected one of {first.ir.products(second.ir)}"
         )
-    if result.mul != first.mul:
-        raise ValueError(f"{name} takes {first} to {result}; expected multiplicity {first.mul}, as 'uvu' keeps it")
-    weight = _finite(f"the path weight of {name}", fields[5]) if len(fields) == 6 else 1.0
+    if expected := Connection(mode, first.mul, second.mul, result.mul).problem(weighted):
+        how = f"{'' if weighted else 'un'}weighted {mode!r}"
+        raise ValueError(f"{name} takes {first} x {second} to {result} by {how}; expected {expected}")
+    weight = real(f"the path weight of {name}", fields[5]) if len(fields) == 6 else 1.0
     return Instruction(positions[0], positions[1], positions[2], mode, weighted, weight)
-
-
-def _finite(name: str, value: Any) -> float:
-    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not abs(float(value)) <= 1e30:
-        raise ValueError(f"{name} is {reprlib.repr(value)}; expected a number of magnitude at most 1e30")
-    return float(value)
 
 
 def parse_variances(name: str, variances: Any, irreps: Irreps) -> tuple[float, ...]:
@@ -90,7 +91,7 @@ def parse_variances(name: str, variances: Any, irreps: Irreps) -> tuple[float, .
     values = variances.tolist() if hasattr(variances, "tolist") else variances
     if isinstance(values, str) or not isinstance(values, Sequence) or len(values) != len(irreps):
         raise ValueError(f"{name} is {reprlib.repr(values)}; expected one number for each term of {irreps}")
-    parsed = tuple(_finite(f"{name}[{n}]", value) for n, value in enumerate(values))
+    parsed = tuple(real(f"{name}[{n}]", value) for n, value in enumerate(values))
     if min(parsed, default=0) < 0:
         raise ValueError(f"{name} holds {min(parsed)}; expected no negative variance")
     return parsed
@@ -105,7 +106,7 @@ def path_scales(
 ) -> tuple[float, ...]:
     """The factor on each path's unit-norm coefficients, by e3nn's rules."""
     in1, in2, out = irreps
-    inflow = [variances[0][p.i_in1] * variances[1][p.i_in2] * in2[p.i_in2].mul for p in instructions]
+    inflow = [variances[0][p.i_in1] * variances[1][p.i_in2] * connection(p, *irreps).inflow for p in instructions]
     by_output = defaultdict(list)
     for path, variance in zip(instructions, inflow, strict=True):
         by_output[path.i_out].append(variance)

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from ._arguments import instance, integer
+from ._arguments import flag, instance, integer
+from .kernels.arena import DEFAULT_LIMIT
 from .kernels.cpu.pool import MAX_THREADS
 
 
@@ -13,24 +14,32 @@ class Options:
     """How a call runs.
 
     Args:
+        deterministic: if False, CUDA kernels add atomically where that moves fewer bytes, and the last bits of
+            a result may then differ from run to run. The CPU ignores it.
         workspace_limit: the most bytes of scratch that a call uses; None for no limit. Work is
-            tiled to stay under it, which changes rounding only.
+            tiled to stay under it, which changes rounding only. The default alone gives way if a call needs more.
+        fusion_limit: partials share one sweep over the edges only if all that it then reads and writes takes at
+            most this many bytes; None for no limit. More sweeps take longer, and hold less scratch at once.
         threads: the most CPU threads that a call uses; None for every core that the process may
             run on. It never changes a bit of the result, and CUDA ignores it.
     """
 
-    workspace_limit: int | None = 256 << 20
+    deterministic: bool = True
+    workspace_limit: int | None = DEFAULT_LIMIT
+    fusion_limit: int | None = None
     threads: int | None = None
 
     def __post_init__(self) -> None:
-        for name, least, most in (("workspace_limit", 0, 1 << 62), ("threads", 1, MAX_THREADS)):
+        object.__setattr__(self, "deterministic", flag("deterministic", self.deterministic))
+        ranges = ("workspace_limit", 0, 1 << 62), ("fusion_limit", 0, 1 << 62), ("threads", 1, MAX_THREADS)
+        for name, least, most in ranges:
             if getattr(self, name) is not None:
                 object.__setattr__(self, name, integer(name, getattr(self, name), least, most))
 
     @property
-    def _key(self) -> tuple[int | None, int | None]:
+    def _key(self) -> tuple[int | None, int | None, bool, int | None]:
         """The fields of `Settings`."""
-        return self.workspace_limit, self.threads
+        return self.workspace_limit, self.threads, self.deterministic, self.fusion_limit
 
 
 _DEFAULT = Options()

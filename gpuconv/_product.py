@@ -10,49 +10,58 @@ import numpy as np
 from ._arguments import common_dtype
 from ._lowering import Product, with_no_graph
 from ._options import Options
-from ._shapes import leading_shape, shapes_of
+from ._shapes import is_shared, leading_shape, shapes_of
+from ._weights import Weights
 from .interop import adopted, common_device
 from .kernels.call import Call
+from .kernels.definitions import TYPES
 from .kernels.form import EDGE
+from .kernels.settings import Settings
 from .kernels.storage import partial_name
 from .kernels.walk import MAX_COUNT, lookup_name
 from .kernels.workspace import MANAGER
 
 
-def row_by_row(product: Product, x: Any, y: Any, w: Any) -> Any:
-    arrays = {"x": adopted("x", x), "y": adopted("y", y), "w": adopted("w", w)}
-    device = common_device(arrays)
-    dtype = np.dtype(common_dtype(arrays))
-    leading = leading_shape(product, arrays, np)
+def row_by_row(product: Product, x: Any, y: Any, weights: Weights) -> Any:
+    arrays = {name: adopted(name, array) for name, array in {"x": x, "y": y, **weights.arrays}.items()}
+    device, dtype = common_device(arrays), common_dtype(arrays)
+    weights.check_dtype(dtype)
+    leading = leading_shape(product, weights.source, arrays, np)
     rows, width = math.prod(leading), product.widths["z"][0]
     if rows > MAX_COUNT:
         raise ValueError(f"{shapes_of(arrays)}, which give {rows} rows; expected at most {MAX_COUNT}")
 
     with device.active() as queue:
-        z = device.empty((rows, width), dtype)
+        extras = weights.on_device(device, arrays, leading, queue.capturing)
+        z = device.empty((rows, width), arrays["x"].dtype)
         if rows:
             # An operand that repeats is read through a table of row numbers, or at stride 0, and never expanded.
-            views, indices, lookups, counts = {}, [], {}, {EDGE: rows}
-            for name, array in arrays.items():
+            views, indices, counts = (
+                {"table" if weights.table else TYPES: device.view(one) for one in extras},
+                {},
+                {EDGE: rows},
+            )
+            for name, given in arrays.items():
+                if is_shared(product, name):
+                    views[name] = device.view(given, whole=True)
+                    continue
+                array = given[..., None] if name == "lengths" else given
                 count = math.prod(array.shape[:-1])
                 view = device.view(array.reshape(count, array.shape[-1]))
                 views[name] = view._replace(stride=0) if count == 1 else view
-                indices.append(EDGE if count in (1, rows) else f"{name}_row")
-                if indices[-1] != EDGE:
+                if count not in (1, rows):
+                    letter = name if name in ("x", "y") else "w"
+                    index = indices[letter] = f"{letter}_row"
                     numbers = device.namespace.arange(count, dtype=np.int32).reshape(array.shape[:-1])
-                    lookups[lookup_name(EDGE, indices[-1])] = device.view(
+                    views[lookup_name(EDGE, index)] = device.view(
                         device.namespace.broadcast_to(numbers, leading).ravel()
                     )
-                    counts[indices[-1]] = count
+                    counts[index] = count
             views[partial_name("z")] = device.view(z)
-            problem = with_no_graph(product, (*indices, EDGE), dtype.itemsize)
+            problem = with_no_graph(product, tuple(indices.get(name, EDGE) for name in "xywz"), dtype, weights.source)
             strides = {name: view.stride for name, view in views.items()}
-            limit = Options().workspace_limit
-            call = Call(device.runtime, problem, counts, strides, limit=limit, threads=None, capturing=queue.capturing)
-            views |= lookups
-            call.run(
-                queue, [views[name].address for name in (*call.plan.inputs, *call.plan.outputs, *call.plan.lookups)]
-            )
+            call = Call(device.runtime, problem, counts, strides, Settings(*Options()._key), queue.capturing)
+            call.run(queue, [views[name].address for name in call.plan.addresses[:-1]])
             if queue.capturing:
                 MANAGER.hold(queue, views)
         return z.reshape(*leading, width)

@@ -29,7 +29,10 @@ class Reference:
     ) -> None:
         edges = np.flatnonzero(np.isin(senders, nodes) | np.isin(receivers, nodes))
         touched = np.unique(np.concatenate([nodes, senders[edges], receivers[edges]]))
-        values = {name: array[edges if name in ("y", "w") else touched] for name, array in inputs.items()}
+        values = {
+            name: array[edges if name in ("y", "w") else touched] for name, array in inputs.items() if array.ndim > 1
+        }
+        values |= {"w": inputs["w"][None]} if tp.shared_weights else {}
         indices = {
             SENDER: np.searchsorted(touched, senders[edges]),
             RECEIVER: np.searchsorted(touched, receivers[edges]),
@@ -63,7 +66,7 @@ def random_inputs(tp: TensorProduct, nodes: int, edges: int, dtype: str) -> dict
     shapes = {
         "x": (nodes, tp.irreps_in1.dim),
         "y": (edges, tp.irreps_in2.dim),
-        "w": (edges, tp.weight_numel),
+        "w": (tp.weight_numel,) if tp.shared_weights else (edges, tp.weight_numel),
         "dz": (nodes, tp.irreps_out.dim),
     }
     return {name: random.standard_normal(shape, dtype=np.dtype(dtype)) for name, shape in shapes.items()}

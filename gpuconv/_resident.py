@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from .interop.device import Device
 from .kernels.call import Call
+from .kernels.definitions import TYPES
 from .kernels.form import EDGE, RECEIVER, SENDER
 from .kernels.runtime import Queue, View
 from .kernels.walk import array_lengths, offsets_name
@@ -39,11 +40,11 @@ class Resident:
         self._uses = {weakref.ref(queue.owner): self._built} if self._built else {}
 
     def run(self, call: Call, queue: Queue, addresses: Sequence[int]) -> None:
-        """Run a call over these edges, given the addresses of its inputs and outputs."""
+        """Run a call over these edges, given the addresses of its Plan's `arrays`."""
         names = call.plan.lookups
         own = self._addresses.get(names)
         if own is None:
-            own = self._addresses[names] = [self.lookups[name].address for name in names]
+            own = self._addresses[names] = [self.lookups[name].address for name in names if name != TYPES]
         if not queue.asynchronous:
             call.run(queue, [*addresses, *own])
             return

@@ -2,30 +2,34 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 from . import _e3nn, _product, _traced
 from ._arguments import choice, flag
-from ._instructions import MAX_PATHS, Instruction, parse_instructions, parse_variances, path_scales
-from ._irreps import MAX_DEGREE, Irreps, Term, parse_irreps
+from ._instructions import MAX_PATHS, MAX_WIDTH, Instruction, parse_instructions, parse_variances, path_scales
+from ._irreps import MAX_DEGREE, Irrep, Irreps, Term, parse_irreps
+from ._layout import LAYOUTS
 from ._lowering import Product
+from ._weights import unpack
 from .interop import framework_of
 
 _FORMAT = 1
-_MAX_WIDTH = 1 << 28
 
 
 class TensorProduct:
-    """A weighted Clebsch-Gordan product, with the instructions, normalisation and weight order of e3nn.
+    """A Clebsch-Gordan product, with the instructions, normalisation and weight order of e3nn.
 
     It is immutable, hashable and picklable, and holds no device, dtype or compiled code. Unlike in
     e3nn, weights are per edge by default.
 
     Args:
-        irreps_in1, irreps_in2, irreps_out: strings such as "32x0e+32x1o", or objects that print as one.
-        instructions: a list of (i_in1, i_in2, i_out, "uvu", True), each with an optional path weight.
-        shared_weights: has to be False.
+        irreps_in1, irreps_in2, irreps_out: strings such as "32x0e+32x1o", objects that print as one, or lists
+            of pairs such as (32, "1o").
+        instructions: a list of (i_in1, i_in2, i_out, mode, has_weight), each with an optional path weight. The
+            modes are "uvw", "uvu", "uvv", "uuw", "uuu", "uvuv", "uvu<v" and "u<vw", in any mixture.
+        shared_weights: whether w is one vector for all edges.
         layout: "mul_ir" (e3nn's: components vary fastest) or "ir_mul", for x, y and the result.
         irrep_normalization: "component", "norm" or "none".
         path_normalization: "element", "path" or "none".
@@ -66,10 +70,9 @@ class TensorProduct:
         irreps = {name: parse_irreps(name, value) for name, value in given.items()}
         in1, in2, out = irreps.values()
         paths = parse_instructions(instructions, in1, in2, out)
-        if flag("shared_weights", shared_weights):
-            raise NotImplementedError("shared_weights is True; expected False: only per-edge weights are supported")
+        shared = flag("shared_weights", shared_weights)
         choices = {
-            "layout": choice("layout", layout, ("mul_ir", "ir_mul")),
+            "layout": choice("layout", layout, LAYOUTS),
             "irrep_normalization": choice("irrep_normalization", irrep_normalization, ("component", "norm", "none")),
             "path_normalization": choice("path_normalization", path_normalization, ("element", "path", "none")),
         }
@@ -78,33 +81,41 @@ class TensorProduct:
             for name, value, side in (("in1_var", in1_var, in1), ("in2_var", in2_var, in2), ("out_var", out_var, out))
         }
         scales = path_scales(paths, (in1, in2, out), list(variances.values()), irrep_normalization, path_normalization)
-        weight_numel = sum(in1[path.i_in1].mul * in2[path.i_in2].mul for path in paths)
+        product = Product(in1, in2, out, paths, scales, layout == "mul_ir", shared)
+        weight_numel = product.widths["w"][0]
         for name, width in (*((f"{n}.dim", side.dim) for n, side in irreps.items()), ("weight_numel", weight_numel)):
-            if width > _MAX_WIDTH:
-                raise ValueError(f"{name} is {width}; expected at most {_MAX_WIDTH}")
+            if width > MAX_WIDTH:
+                raise ValueError(f"{name} is {width}; expected at most {MAX_WIDTH}")
         texts = {name: str(value) for name, value in irreps.items()}
         self.__dict__.update(
             irreps,
             instructions=paths,
             weight_numel=weight_numel,
-            shared_weights=False,
+            shared_weights=shared,
             layout=choices["layout"],
-            _state={**texts, "instructions": tuple(map(tuple, paths)), **choices, **variances},
-            _product=Product(in1, in2, out, paths, scales, layout == "mul_ir"),
+            _state={
+                **texts,
+                "instructions": tuple(map(tuple, paths)),
+                "shared_weights": shared,
+                **choices,
+                **variances,
+            },
+            _product=product,
         )
 
     @classmethod
-    def channelwise(cls, irreps_in1: object, irreps_in2: object, keep: object = None) -> TensorProduct:
+    def channelwise(cls, irreps_in1: object, irreps_in2: object, keep: object = None, **options: Any) -> TensorProduct:
         """Every "uvu" path whose result is in `keep`: irreps or a list of them, or None for all.
 
         Outputs are not merged, and are sorted as by e3nn's `Irreps.sort`. Weights are in that order.
+        `options` are the constructor's keywords.
 
         >>> TensorProduct.channelwise("8x0e+4x1o", "0e+1o", keep="0e+1o").irreps_out
         8x0e+4x0e+8x1o+4x1o
         """
         in1, in2 = parse_irreps("irreps_in1", irreps_in1), parse_irreps("irreps_in2", irreps_in2)
-        items = keep if type(keep) in (list, tuple, set, frozenset) and isinstance(keep, Iterable) else [keep]
-        kept = None if keep is None else {term.ir for item in items for term in parse_irreps("keep", item)}
+        listed = list(keep) if isinstance(keep, set | frozenset) else keep
+        kept = None if keep is None else {term.ir for term in parse_irreps("keep", listed)}
         # Each distinct irrep is looked at once, so that a hopeless request is refused at once.
         reach = {
             ir: [
@@ -118,30 +129,58 @@ class TensorProduct:
         if paths and paths[-1][0].l > MAX_DEGREE:
             raise ValueError(f"keep is {keep!r}, which admits {paths[-1][0]}; expected degrees of at most {MAX_DEGREE}")
         out = Irreps(Term(in1[i].mul, result) for result, i, _ in paths)
-        return cls(in1, in2, out, [(i, j, k, "uvu", True) for k, (_, i, j) in enumerate(paths)])
+        return cls(in1, in2, out, [(i, j, k, "uvu", True) for k, (_, i, j) in enumerate(paths)], **options)
 
     @classmethod
-    def from_e3nn(cls, module: Any) -> TensorProduct:
+    def fully_connected(
+        cls, irreps_in1: object, irreps_in2: object, irreps_out: object, **options: Any
+    ) -> TensorProduct:
+        """Every "uvw" path, in the order of e3nn's `FullyConnectedTensorProduct`.
+
+        `options` are the constructor's keywords.
+
+        >>> TensorProduct.fully_connected("2x1o", "3x1o", "5x0e+4x1e", shared_weights=True).weight_numel
+        54
+        """
+        given = {"irreps_in1": irreps_in1, "irreps_in2": irreps_in2, "irreps_out": irreps_out}
+        in1, in2, out = (parse_irreps(name, value) for name, value in given.items())
+        places: dict[Irrep, list[int]] = {}
+        for k, term in enumerate(out):
+            places.setdefault(term.ir, []).append(k)
+        # Each distinct pair of irreps is looked at once, so that a hopeless request is refused at once.
+        firsts, seconds = (Counter(term.ir for term in irreps) for irreps in (in1, in2))
+        reach = {(a, b): sorted(k for c in a.products(b) for k in places.get(c, ())) for a in firsts for b in seconds}
+        if (count := sum(firsts[a] * seconds[b] * len(found) for (a, b), found in reach.items())) > MAX_PATHS:
+            raise ValueError(f"irreps_in1, irreps_in2 and irreps_out give {count} paths; expected at most {MAX_PATHS}")
+        after = {a: [(j, k) for j, b in enumerate(in2) for k in reach[a, b.ir]] for a in firsts}
+        return cls(
+            in1, in2, out, [(i, j, k, "uvw", True) for i, a in enumerate(in1) for j, k in after[a.ir]], **options
+        )
+
+    @classmethod
+    def from_e3nn(cls, module: Any, *, layout: str = "mul_ir") -> TensorProduct:
         """The product that a live `e3nn.o3.TensorProduct` computes.
 
         The module is called and measured, because the signs of its coefficients depend on the e3nn
         that built it, or on the checkpoint that it loaded. Convert it again after `load_state_dict`.
         A path of the opposite sign gets a negative path weight.
         """
-        plain = cls(*_e3nn.describe(module))
-        return cls(plain.irreps_in1, plain.irreps_in2, plain.irreps_out, _e3nn.measure(module, plain._product))
+        plain = cls(*_e3nn.describe(module), shared_weights=True)
+        irreps, shared = (plain.irreps_in1, plain.irreps_in2, plain.irreps_out), bool(module.shared_weights)
+        return cls(*irreps, _e3nn.measure(module, plain._product), shared_weights=shared, layout=layout)
 
-    def __call__(self, x: Any, y: Any, w: Any) -> Any:
-        """The product of each row of x, y and w, with no graph. Leading axes broadcast.
+    def __call__(self, x: Any, y: Any, w: Any = None) -> Any:
+        """The product of each row of x, y and w, with no graph. Leading axes broadcast. `w` is as in `conv`.
 
         >>> import numpy as np
         >>> tp = TensorProduct.channelwise("4x1o", "1o")
         >>> tp(np.ones((5, 1, 12)), np.ones((7, 3)), np.ones(12)).shape
         (5, 7, 36)
         """
+        weights = unpack(self._product, w)
         if framework := framework_of(x):
-            return _traced.row_by_row(framework, self._product, x, y, w)
-        return _product.row_by_row(self._product, x, y, w)
+            return _traced.row_by_row(framework, self._product, x, y, weights)
+        return _product.row_by_row(self._product, x, y, weights)
 
     def __setattr__(self, name: str, value: object) -> None:
         raise AttributeError(f"cannot set {name}: a TensorProduct is immutable")

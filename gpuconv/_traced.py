@@ -5,6 +5,7 @@ torch.compile traces this file, so it keeps to plain Python and asks nothing of 
 
 from __future__ import annotations
 
+import math
 import operator
 import pickle
 from collections.abc import Sequence
@@ -12,9 +13,10 @@ from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
 from ._arguments import common_dtype, same_place
-from ._lowering import OWNERS, Product, backward_form, forward_form
+from ._lowering import ARRAY, GRAPH_INDICES, OWNERS, Product, Source, backward_form, forward_form
 from ._options import Options, options_or_default
-from ._shapes import convolution_shapes, leading_shape, wrong_shape
+from ._shapes import convolution_shapes, is_shared, leading_shape, wrong_shape
+from ._weights import Weights
 from .interop.framework import Framework
 from .kernels.form import EDGE
 from .kernels.operation import terms
@@ -23,70 +25,103 @@ from .kernels.settings import Settings
 if TYPE_CHECKING:
     from ._graph import Graph
 
-_INPUTS = ("x", "y", "w", "dz")
-
-Calls = tuple[tuple[str, tuple[int, ...], tuple[int, ...]], ...]
-"""`Term`s, each with its Operation as text."""
+Calls = tuple[tuple[str, tuple[str, ...], tuple[int, ...]], ...]
+"""`Term`s, each with its Operation as text and its values by name."""
 
 
 def convolve(
     framework: Framework,
     product: Product,
     wrt: tuple[str, ...],
-    inputs: Sequence[Any],
+    inputs: dict[str, Any],
+    weights: Weights,
     graph: Graph,
     options: Options | None,
 ) -> list[Any]:
     """The gradients by `wrt`, or the forward pass if there are none."""
-    place = same_place(framework, dict(zip(_INPUTS, inputs, strict=False)))
+    place = same_place(framework, inputs)
     if graph._framework is not framework or framework.describe(graph._walk[0]) != place:
         raise TypeError(f"graph was built from {graph._describe()}; expected {place}, as x is: use graph.to(like=x)")
     if len(graph._walk[0].shape) != 1:
         raise ValueError(f"graph is a stack of shape {tuple(graph._walk[0].shape[:-1])}; expected one graph: use vmap")
-    inputs = framework.promoted(inputs)
-    common_dtype(dict(zip(_INPUTS, inputs, strict=False)), framework)
-    shapes = convolution_shapes(product, graph)
-    for name, array in zip(_INPUTS, inputs, strict=False):
-        right = shapes[name[-1]]
-        if len(array.shape) != len(right) or any(map(framework.differ, array.shape, right)):
-            raise wrong_shape(product, name, name[-1], array.shape, right)
-    calls = operations(product, wrt, True, options_or_default(options)._key)
-    return _sum(framework, calls, inputs, graph._walk, [shapes[name] for name in wrt or "z"])
+    inputs = _promoted(framework, inputs, weights)
+    shapes = convolution_shapes(product, weights.source, graph)
+    for name, array in inputs.items():
+        operand = "z" if name == "dz" else name
+        if len(array.shape) != len(shapes[operand]) or any(map(framework.differ, array.shape, shapes[operand])):
+            raise wrong_shape(product, name, operand, array.shape, shapes[operand])
+    values, types = weights.in_framework(framework, inputs, (graph.num_edges,))
+    values |= {name: _as_rows(product, name, array) for name, array in inputs.items()}
+    calls = operations(product, wrt, weights.source, True, options_or_default(options)._key)
+    wanted = [shapes[name] for name in weights.wanted(wrt) or "z"]
+    return _sum(framework, calls, values, (*graph._walk, *types), wanted)
 
 
-def row_by_row(framework: Framework, product: Product, x: Any, y: Any, w: Any) -> Any:
-    same_place(framework, {"x": x, "y": y, "w": w})
-    arrays = dict(zip("xyw", framework.promoted([x, y, w]), strict=True))
-    common_dtype(arrays, framework)
-    leading = leading_shape(product, arrays, framework.namespace)
-    # The leading axes become the operator's batch axes, along which it broadcasts with no copy.
-    rows = [
-        array.reshape((*[1] * (len(leading) + 1 - len(array.shape)), *array.shape[:-1], 1, array.shape[-1]))
-        for array in arrays.values()
-    ]
-    shape = (*leading, 1, product.widths["z"][0])
-    calls = operations(product, (), False, options_or_default(None)._key)
-    return _sum(framework, calls, rows, (), [shape])[0].reshape((*leading, shape[-1]))
+def _promoted(framework: Framework, arrays: dict[str, Any], weights: Weights) -> dict[str, Any]:
+    arrays = dict(zip(arrays, framework.promoted(list(arrays.values())), strict=True))
+    weights.check_dtype(common_dtype(arrays, framework))
+    return arrays
+
+
+def _as_rows(product: Product, name: str, array: Any) -> Any:
+    if is_shared(product, name):
+        return array.reshape((1, math.prod(array.shape)))
+    return array[..., None] if name == "lengths" else array
+
+
+def row_by_row(framework: Framework, product: Product, x: Any, y: Any, weights: Weights) -> Any:
+    arrays = {"x": x, "y": y, **weights.arrays}
+    same_place(framework, arrays)
+    arrays = _promoted(framework, arrays, weights)
+    leading = leading_shape(product, weights.source, arrays, framework.namespace)
+    values, types = weights.in_framework(framework, arrays, leading)
+    flat = product.shared or weights.source != ARRAY
+    for name, given in arrays.items():
+        array = _as_rows(product, name, given)
+        if is_shared(product, name):
+            values[name] = array
+        elif flat:
+            # One gradient sums over all rows, so they have to be one axis.
+            shape = (*leading, array.shape[-1])
+            values[name] = framework.namespace.broadcast_to(array, shape).reshape((math.prod(leading), shape[-1]))
+        else:
+            # The leading axes become the operator's batch axes, along which it broadcasts with no copy.
+            ones = [1] * (len(leading) + 1 - len(array.shape))
+            values[name] = array.reshape((*ones, *array.shape[:-1], 1, array.shape[-1]))
+    calls = operations(product, (), weights.source, False, options_or_default(None)._key)
+    return _sum(framework, calls, values, types, [(*leading, product.widths["z"][0])])[0]
 
 
 def _sum(
-    framework: Framework, calls: Calls, inputs: Sequence[Any], walk: Sequence[Any], shapes: Sequence[Sequence[Any]]
+    framework: Framework, calls: Calls, inputs: dict[str, Any], walk: Sequence[Any], shapes: Sequence[Sequence[Any]]
 ) -> list[Any]:
     totals: list[Any] = [None] * len(shapes)
     for text, values, results in calls:
-        for at, result in zip(results, framework.apply(text, [inputs[at] for at in values], walk), strict=True):
+        for at, result in zip(results, framework.apply(text, [inputs[name] for name in values], walk), strict=True):
             totals[at] = result if totals[at] is None else totals[at] + result
-    return [framework.zeros(s, inputs[0]) if total is None else total for total, s in zip(totals, shapes, strict=True)]
+    return [
+        framework.zeros(shape, inputs["x"])
+        if total is None
+        else total
+        if _alike(total, shape)
+        else total.reshape(shape)
+        for total, shape in zip(totals, shapes, strict=True)
+    ]
 
 
-def operations(product: Product, wrt: tuple[str, ...], graph: bool, settings: tuple[Any, ...]) -> Calls:
+def _alike(rows: Any, shape: Sequence[Any]) -> bool:
+    """Whether a result needs no reshaping. Only the last length is sure to be a number."""
+    return len(rows.shape) == len(shape) == 2 and rows.shape[-1] == shape[-1]
+
+
+def operations(product: Product, wrt: tuple[str, ...], source: Source, graph: bool, settings: tuple[Any, ...]) -> Calls:
     # torch.compile may have made a symbol of any int, and `index` pins it to its value.
     pinned = tuple([operator.index(value) if type(value) is int else value for value in settings])
-    return _constant(product.pickled, wrt, graph, pinned)
+    return _constant(product.pickled, wrt, (source.hidden, source.types, source.knots), graph, pinned)
 
 
-def _constant(pickled: bytes, wrt: tuple[str, ...], graph: bool, settings: tuple[Any, ...]) -> Calls:
-    return _operations(pickled, wrt, graph, settings)
+def _constant(*arguments: Any) -> Calls:
+    return _operations(*arguments)
 
 
 # This is all that `torch.compiler.assume_constant_result` does, and torch may not be imported.
@@ -94,11 +129,13 @@ _constant._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 @lru_cache(maxsize=512)
-def _operations(pickled: bytes, wrt: tuple[str, ...], graph: bool, settings: tuple[Any, ...]) -> Calls:
-    product = pickle.loads(pickled)
-    if not graph:
-        form = forward_form(product, (EDGE,) * 4)
+def _operations(
+    pickled: bytes, wrt: tuple[str, ...], fields: tuple[Any, ...], graph: bool, settings: tuple[Any, ...]
+) -> Calls:
+    product, source = pickle.loads(pickled), Source(*fields)
+    if wrt:
+        form = backward_form(product, wrt, source)
     else:
-        form = backward_form(product, wrt) if wrt else forward_form(product)
-    found = terms(form, _INPUTS, OWNERS if graph else (), Settings(*settings))
-    return tuple((term.operation.text, term.values, term.results) for term in found)
+        form = forward_form(product, GRAPH_INDICES if graph else (EDGE,) * 4, source)
+    found = terms(form, form.inputs, OWNERS if graph else (), Settings(*settings))
+    return tuple((term.operation.text, term.operation.form.inputs, term.results) for term in found)

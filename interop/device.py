@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Hashable
 from contextlib import AbstractContextManager
@@ -13,6 +14,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from ..kernels.lazy import lazy
 from ..kernels.runtime import Queue, Runtime, View
+from .constant import Constant
 
 _NUMBERS: dict[Hashable, int] = {}
 _COUNTER = count()
@@ -63,17 +65,33 @@ class Device(ABC):
         """Stands for the device's type, index and tuning in a key, and is quick to hash."""
         return _NUMBERS.setdefault((type(self), self.runtime), next(_COUNTER))
 
-    def viewable(self, array: Any) -> bool:
-        """Whether kernels can use a vector or matrix where it is: aligned, with contiguous rows."""
-        size = array.itemsize
-        contiguous = array.shape[-1] <= 1 or array.strides[-1] == size
-        return bool(array.size == 0 or (contiguous and array.strides[0] % size == self.address(array) % size == 0))
+    def viewable(self, array: Any, whole: bool = False) -> bool:
+        """Whether kernels can use an array where it is: aligned, with contiguous rows, or if `whole` as one row."""
+        size, shape, strides = array.itemsize, array.shape, array.strides
+        axes = range(len(shape)) if whole else [len(shape) - 1]
+        contiguous = all(shape[at] <= 1 or strides[at] == size * math.prod(shape[at + 1 :]) for at in axes)
+        return bool(array.size == 0 or (contiguous and strides[0] % size == self.address(array) % size == 0))
 
-    def view(self, array: Any) -> View:
-        """A view of a vector or matrix, or of a copy if it is not `viewable`."""
-        if not self.viewable(array):
+    def view(self, array: Any, whole: bool = False) -> View:
+        """A view of an array, or of a copy if it is not `viewable`."""
+        if not self.viewable(array, whole):
             array = array.copy(order="C")
         return View(self.address(array), array.strides[0] // array.itemsize, array)
+
+    def constant(self, numbers: Constant, dtype: Any, capturing: bool) -> Any:
+        """Its row, ready for every stream. The device has to be active."""
+
+        def make() -> Any:
+            if capturing:
+                raise RuntimeError(
+                    "the table is not on this device yet; expected precompile(weights=table) before a capture"
+                )
+            row = self.empty(numbers.row.shape, dtype)
+            row[...] = self.from_host(numbers.row.astype(dtype))
+            self.synchronize()
+            return row
+
+        return numbers.copy((self, dtype), make)
 
     def overlap(self, first: Any, second: Any) -> bool:
         """Whether two arrays may have a byte in common. Column slices of one matrix are told apart."""

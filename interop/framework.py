@@ -61,6 +61,12 @@ class Framework(Protocol):
     def from_host(self, array: NDArray[Any], like: Any) -> Any:
         """On the device of `like`. If that is None, on one that every machine has."""
 
+    def constant(self, key: str, like: Any) -> Any:
+        """The row of `constant.by_key(key)`, with the device and dtype of `like`."""
+
+    def on_host(self, array: Any) -> bool:
+        """Whether its values can be read now, with no wait for a device."""
+
     def beside(self, arrays: Sequence[Any], like: Any) -> Sequence[Any]:
         """On the device of `like`, which `describe` does not tell from theirs. If they are there, `arrays` itself."""
 

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Mapping
+from itertools import product
 
-from .arithmetic import Block, Sums
-from .form import Slot
-from .ir import INTERLEAVED_AT_ONCE, ROW, Expr, Load, Name, Pointer, Store, StoreSums, op
-from .moves import STEP
+from .arithmetic import Sums
+from .block import Block
+from .form import EDGE, Slot
+from .ir import INTERLEAVED_AT_ONCE, ROW, STEP, Expr, Load, Name, Store, StoreSums, op
 from .placement import Placed, Placement
 from .schedule import Group, Schedule
 from .storage import Storage
+from .tiles import POSITION
 
 # Sums over lanes are taken this many at a time, for little more than one shuffle each.
 _SUMS_AT_ONCE = 16
@@ -26,20 +28,22 @@ class GroupMemory:
         self._group = group
         self._copies = copies
         self._written: set[Slot | str] = set()
+        self._slopes: dict[str, Sums] = {}
 
-    def pointer(self, block: Block, storage: Storage, step: int, row: Expr | None = None) -> str:
+    def pointer(
+        self, block: Block, storage: Storage, step: int, row: Expr | None = None, position: Expr = POSITION
+    ) -> str:
         """The address of this edge's row, plus `step` elements for each STEP."""
         if row is None:
             row = ROW if storage.index == self._plan.owner else Name(storage.index)
-        at = storage.row(row)
+        at = storage.row(row, position=position)
         if step:
             at = STEP * step + at
-        if (storage.name, at) not in block.pointers:
-            name = block.pointers[storage.name, at] = f"{storage.name}_{block.prefix}{len(block.pointers)}"
-            block.statements.append(Pointer(name, storage.name, at))
-        return block.pointers[storage.name, at]
+        return block.pointer(storage.name, at)
 
     def load(self, block: Block, slot: Slot, component: int) -> Name:
+        if slot.operand in self._placement.tables:
+            return self._tabulated(block, slot, component, 0)
         if (slot, component) not in block.values:
             placed = self._placement.inputs[slot.operand]
             if placed.operand.broadcast:
@@ -55,14 +59,31 @@ class GroupMemory:
             block.statements.append(Load(self.pointer(block, placed.direct, step), lane, values))
         return block.values[slot, component]
 
+    def _tabulated(self, block: Block, slot: Slot, component: int, number: int) -> Name:
+        table = self._placement.tables[slot.operand]
+        place = table.places[slot.segment][0]
+        row = ROW if self._plan.owner == EDGE else POSITION
+        return table.combination(block, number, row, place.step, place.at(component), place.lane)
+
     def store(self, block: Block, slot: Slot, sums: Sums) -> None:
+        if table := self._placement.tables.get(slot.operand):
+            slopes = self._slopes.setdefault(slot.operand, {})
+            for (component, value), at in product(sums.items(), range(table.slopes.width)):
+                slopes[at] = block.add_product(slopes.get(at), [self._tabulated(block, slot, component, 1 + at), value])
+            return
         placed = self._placement.partials[slot.operand]
-        place = placed.direct.places[slot.segment][self._copies[slot]]
+        atomic = placed.scattered and self._plan.tuning.atomics
+        place = placed.direct.places[slot.segment][0 if atomic else self._copies[slot]]
         add = placed.zeroed or slot in self._written
         self._written.add(slot)
         components = sorted(sums) if add else range(self._plan.form.segment(slot).components)
         values = tuple((place.at(component), sums.get(component, 0.0)) for component in components)
-        block.statements.append(Store(self.pointer(block, _written(placed), place.step), place.lane, values, add))
+        pointer = self.pointer(block, _written(placed), place.step)
+        block.statements.append(Store(pointer, place.lane, values, add, atomic))
+
+    def flush(self, block: Block) -> None:
+        while self._slopes:
+            self.store_broadcast(block, *self._slopes.popitem())
 
     def store_broadcast(self, block: Block, operand: str, sums: Sums) -> None:
         placed = self._placement.partials[operand]

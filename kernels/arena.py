@@ -8,12 +8,13 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
 
-from .form import EDGE
+from .form import EDGE, SHARED
 from .ir import PARTS, count_of
 from .plan import Allocate, EachTile, Free, Plan, launches_of
-from .tiles import CUT, cut_count, ring_rows, tile_arguments
+from .tiles import CUT, OVERHANG, cut_count, tile_arguments
 
 ALIGNMENT = 256
+DEFAULT_LIMIT = 256 << 20
 
 # Private copies of scattered outputs may take this share of the per-edge operands' memory,
 _PARTS_SHARE = 1 / 8
@@ -25,7 +26,7 @@ _MOST_WORKERS = 1024
 # Before tiles get shorter than this, the call gives up buffers that only make it faster.
 _GOOD_TILE = 64 * CUT
 # What a call tries until one fits: (lean, the shortest tile, the workers' share).
-_FALLBACKS = ((False, _GOOD_TILE, _WORKERS_SHARE), (True, CUT, _WORKERS_SHARE), (True, CUT, 0), (False, CUT, 0))
+_FALLBACKS = ((False, _GOOD_TILE, _WORKERS_SHARE), (True, CUT, _WORKERS_SHARE), (True, 0, 0), (False, 0, 0))
 
 
 class Block(NamedTuple):
@@ -58,7 +59,7 @@ class Arena:
         """The bytes that are written to it, if no row is long."""
         edges = self.counts[EDGE]
         sizes = zip(self.plan.buffers, self.blocks, strict=True)
-        return sum({"ring": b.row_bytes * edges, "cut": 0}.get(b.rows, block.size) for b, block in sizes)
+        return sum({"tile": b.row_bytes * edges, "cut": 0}.get(b.rows, block.size) for b, block in sizes)
 
     @property
     def tiles(self) -> int:
@@ -67,16 +68,19 @@ class Arena:
     def rounds(self) -> Iterator[tuple[range, dict[str, int]]]:
         """Runs of the Plan's launches, in order, each with its integer arguments."""
         fixed = {count_of(index).text: count for index, count in self.counts.items()} | {PARTS.text: self.parts}
-        edges = self.counts[EDGE]
+        edges, overhang = self.counts[EDGE], OVERHANG * self.plan.walks
         first = end = begin = 0
         for step in self.plan.steps:
             start, end = end, end + len(launches_of(step))
             if isinstance(step, EachTile):
                 for following in range(0, edges, self.tile):
                     if following != begin:
-                        yield range(first, end if following else start), fixed | tile_arguments(edges, self.tile, begin)
+                        yield (
+                            range(first, end if following else start),
+                            fixed | tile_arguments(edges, self.tile, begin, overhang),
+                        )
                         first, begin = start, following
-        yield range(first, end), fixed | tile_arguments(edges, self.tile, begin)
+        yield range(first, end), fixed | tile_arguments(edges, self.tile, begin, overhang)
 
 
 def pack(blocks: Sequence[Block]) -> tuple[list[Block], int]:
@@ -113,10 +117,10 @@ def _lay_out(plan: Plan, counts: Mapping[str, int], parts: int, workers: int, ti
         done += len(launches_of(step))
         if isinstance(step, Allocate):
             rows = {
-                "index": counts[step.index],
-                "part": counts[step.index] * parts,
+                "index": counts.get(step.index, 0),
+                "part": counts.get(step.index, 0) * parts,
                 "worker": workers,
-                "ring": ring_rows(edges, tile),
+                "tile": min(edges, tile + OVERHANG * plan.walks),
                 "cut": cut_count(edges, min(tile, edges)),
             }
             blocks[step.name] = Block(step.name, rows[step.rows] * step.row_bytes, done, done)
@@ -139,7 +143,8 @@ def fit(plan_for: Callable[[bool], Plan], counts: Mapping[str, int], limit: int 
 
     The Plan, the parts and the tile decide the bits, so they are chosen with no regard to `threads`.
     """
-    whole = -(-counts[EDGE] // CUT) * CUT
+    counts, unit = {**counts, SHARED: 1}, CUT if plan_for(False).walks else 1
+    whole = -(-min(counts[EDGE], plan_for(False).longest_tile or counts[EDGE]) // unit) * unit
     wanted_parts = _parts_to_try(plan_for(False), counts)[0]
     if limit is None:
         return _lay_out(plan_for(False), counts, wanted_parts, threads, whole)
@@ -149,7 +154,8 @@ def fit(plan_for: Callable[[bool], Plan], counts: Mapping[str, int], limit: int 
         per_worker = sum(buffer.row_bytes for buffer in plan.buffers if buffer.rows == "worker")
         workers = max(1, min(_MOST_WORKERS, int(share * limit) // per_worker)) if per_worker else _MOST_WORKERS
         for parts in _parts_to_try(plan, counts):
-            arena = _longest_tile(partial(_lay_out, plan, counts, parts, workers), min(shortest, whole), whole, limit)
+            tiles = range(min(shortest or unit, whole), whole + 1, unit)
+            arena = _longest_tile(partial(_lay_out, plan, counts, parts, workers), tiles, limit)
             if arena.size > limit:
                 least.append(arena.size)
                 continue
@@ -157,12 +163,14 @@ def fit(plan_for: Callable[[bool], Plan], counts: Mapping[str, int], limit: int 
                 fewer = _lay_out(plan, counts, parts, threads, arena.tile)
                 arena = fewer if fewer.size <= arena.size else replace(arena, workers=threads)
             return replace(arena, lean=lean, wanted_parts=wanted_parts)
+    if limit == DEFAULT_LIMIT:
+        # Only a product that mixes channels at its nodes, or 16-bit results, can need this much. Nobody asked to fail.
+        return fit(plan_for, counts, min(least) + limit, threads)
     raise ValueError(f"workspace_limit is {limit}; expected at least {min(least)} bytes, the minimum for this call")
 
 
-def _longest_tile(lay_out: Callable[[int], Arena], shortest: int, longest: int, limit: int) -> Arena:
+def _longest_tile(lay_out: Callable[[int], Arena], tiles: range, limit: int) -> Arena:
     """The layout with the longest tile that fits, or with the shortest if none does."""
-    if (arena := lay_out(longest)).size <= limit or (arena := lay_out(shortest)).size > limit:
+    if (arena := lay_out(tiles[-1])).size <= limit or (arena := lay_out(tiles[0])).size > limit:
         return arena
-    tiles = range(shortest, longest, CUT)
     return lay_out(tiles[bisect_right(tiles, limit, lo=1, key=lambda tile: lay_out(tile).size) - 1])

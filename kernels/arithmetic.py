@@ -18,51 +18,12 @@ from collections.abc import Sequence
 from itertools import groupby
 from typing import Protocol
 
+from .block import Block
 from .form import Coefficient, Slot
-from .ir import Comment, Expr, Let, Name, Op, Set, Statement
+from .ir import Comment, Expr, Let, Name, Op
 from .schedule import Combination, Pass, Piece, Schedule, combination
 
 Sums = dict[int, Expr]
-
-
-class Block:
-    """A run of statements in which nothing is computed twice."""
-
-    def __init__(self, prefix: str) -> None:
-        self.statements: list[Statement] = []
-        self.pointers: dict[tuple[str, Expr], str] = {}
-        self.values: dict[tuple[Slot, int], Name] = {}
-        self.prefix = prefix
-        self._results: dict[Op, Name] = {}
-
-    def compute(self, kind: str, *args: Expr) -> Name:
-        expr = Op(kind, args)
-        if expr not in self._results:
-            self._results[expr] = Name(f"{self.prefix}{len(self._results)}", real=True)
-            self.statements.append(Let(self._results[expr], expr))
-        return self._results[expr]
-
-    def product(self, factors: Sequence[Expr]) -> Expr:
-        result = factors[0]
-        for factor in factors[1:]:
-            result = self.compute("mul", result, factor)
-        return result
-
-    def increase(self, variable: Name, factors: Sequence[Expr]) -> None:
-        """variable += the product of `factors`. Never shared: the variable changes between uses."""
-        if len(factors) == 1:
-            self.statements.append(Set(variable, Op("add", (variable, factors[0]))))
-        else:
-            self.statements.append(Set(variable, Op("fma", (self.product(factors[:-1]), factors[-1], variable))))
-
-    def add_product(self, total: Expr | None, factors: Sequence[Expr]) -> Expr:
-        """total + the product of `factors`, where None is an empty sum."""
-        factors = [factor for factor in factors if factor != 1.0] or [1.0]
-        if total is None:
-            return self.product(factors)
-        if len(factors) == 1:
-            return self.compute("add", total, factors[0])
-        return self.compute("fma", self.product(factors[:-1]), factors[-1], total)
 
 
 class Memory(Protocol):
@@ -73,6 +34,9 @@ class Memory(Protocol):
     def store(self, block: Block, slot: Slot, sums: Sums) -> None: ...
 
     def store_broadcast(self, block: Block, operand: str, sums: Sums) -> None: ...
+
+    def flush(self, block: Block) -> None:
+        """Store what the other stores of this edge have held back."""
 
 
 class PassBuilder:
@@ -104,6 +68,7 @@ class PassBuilder:
             rows.setdefault(slot.operand, {}).update({offset + at: value for at, value in sums.items()})
         for operand, sums in rows.items():
             self._memory.store_broadcast(self.each, operand, sums)
+        self._memory.flush(self.each)
         for (slot, component), name in self._carried.items():
             self._add(self.after, self._node_sums, slot, component, [name])
         for slot, sums in self._node_sums.items():

@@ -8,9 +8,10 @@ from functools import lru_cache
 from itertools import product
 from typing import NamedTuple
 
-from .arena import fit
-from .cache import plan
+from .cache import lay_out
 from .call import Call
+from .definitions import TYPES
+from .dtypes import STORED_SIZES
 from .form import EDGE
 from .operation import Operation
 from .runtime import Allocator, Queue, Runtime, View
@@ -43,7 +44,7 @@ class Batch:
         self,
         operation: Operation,
         runtime: Runtime,
-        itemsize: int,
+        dtype: str,
         values: Sequence[Layout],
         walk: Sequence[Layout],
         capturing: bool = False,
@@ -59,16 +60,13 @@ class Batch:
         """If so, there is nothing to run, and the results are zeros."""
         if self.empty:
             return
-        if not operation.owners:
+        if _joins(operation):
             self._batch, counts, layouts = _joined(self._batch, counts[EDGE], layouts)
         names = (*form.inputs, *map(partial_name, form.wanted))
         strides = {name: layout.strides[-2] for name, layout in zip(names, layouts, strict=True)}
-        limit, threads = operation.settings.workspace_limit, operation.settings.threads
-        self._call = Call(
-            runtime, operation.problem(itemsize), counts, strides, limit=limit, threads=threads, capturing=capturing
-        )
+        self._call = Call(runtime, operation.problem(dtype), counts, strides, operation.settings, capturing)
         self.size = self._call.size
-        places = packed_places(operation.owners)
+        places, itemsize = packed_places(operation.owners) | {TYPES: (len(walk) - 1, 0)}, STORED_SIZES[dtype]
         lookups = [places[name] for name in self._call.plan.lookups]
         self._lookups = [(at, 4 * row * walk[at].strides[-2] if row else 0) for at, row in lookups]
         self._steps = [_steps(layout, len(self._batch), itemsize) for layout in layouts]
@@ -98,17 +96,17 @@ _batches: dict[tuple[object, ...], Batch] = {}
 def batch(
     operation: Operation,
     runtime: Runtime,
-    itemsize: int,
+    dtype: str,
     values: tuple[Layout, ...],
     walk: tuple[Layout, ...],
     capturing: bool = False,
 ) -> Batch:
     """A Batch, kept for the next call with these layouts."""
-    key = operation, runtime, itemsize, values, walk
+    key = operation, runtime, dtype, values, walk
     if (found := _batches.get(key)) is None:
         if len(_batches) >= _MOST_BATCHES:
             _batches.clear()
-        found = _batches[key] = Batch(operation, runtime, itemsize, values, walk, capturing)
+        found = _batches[key] = Batch(operation, runtime, dtype, values, walk, capturing)
     return found
 
 
@@ -117,7 +115,7 @@ def scratch_bytes(
     operation: Operation,
     tuning: Tuning,
     workers: int,
-    itemsize: int,
+    dtype: str,
     values: tuple[tuple[int, ...], ...],
     walk: tuple[tuple[int, ...], ...],
 ) -> int:
@@ -125,10 +123,13 @@ def scratch_bytes(
     shapes, counts = operation.result_shapes(values, walk), operation.counts(values, walk)
     if not (counts[EDGE] and math.prod(shapes[0][:-2])):
         return 0
-    if not operation.owners:
+    if _joins(operation):
         counts = _joined(shapes[0][:-2], counts[EDGE], [dense(shape) for shape in (*values, *shapes)])[1]
-    problem = operation.problem(itemsize)
-    return fit(lambda lean: plan(problem, tuning, lean), counts, operation.settings.workspace_limit, workers).size
+    return lay_out(operation.problem(dtype), tuning, counts, operation.settings, workers)[1].size
+
+
+def _joins(operation: Operation) -> bool:
+    return all(operand.index == EDGE for operand in operation.form.operands)
 
 
 def _steps(layout: Layout, axes: int, itemsize: int) -> list[int]:

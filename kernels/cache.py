@@ -5,16 +5,20 @@ from __future__ import annotations
 import os
 import pickle
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from functools import lru_cache
+from functools import lru_cache, partial
 
 from . import disk
+from .arena import Arena, fit
+from .dtypes import computing_size
 from .form import Form
 from .ir import Kernel
 from .plan import Plan
 from .planner import make_plan
 from .runtime import Program, Runtime
+from .settings import Settings
+from .sweeps import Groups, fuse
 from .tuning import Tuning
 
 _MOST_PROGRAMS = 256
@@ -26,8 +30,17 @@ class Problem:
 
     text: str
     owners: tuple[str, ...]
-    itemsize: int
+    dtype: str
     form: Callable[[], Form] = field(compare=False, repr=False)
+    atomics: bool = False
+    groups: Groups | None = None
+
+    def settled(self, settings: Settings, tuning: Tuning, counts: Mapping[str, int] | None) -> Problem:
+        """With the choices that change its kernels. With no `counts`, any fusion limit is taken to be met."""
+        groups = None
+        if settings.fusion_limit is not None and counts is not None:
+            groups = fuse(self.form(), counts, tuning, computing_size(self.dtype), settings.fusion_limit)
+        return replace(self, atomics=tuning.warps and not settings.deterministic, groups=groups)
 
 
 class NotCompiledError(RuntimeError):
@@ -40,7 +53,9 @@ class NotCompiledError(RuntimeError):
 
 @lru_cache(maxsize=4)
 def generate(problem: Problem, tuning: Tuning) -> tuple[Plan, list[Kernel]]:
-    return make_plan(problem.form(), problem.owners, tuning, problem.itemsize)
+    return make_plan(
+        problem.form(), problem.owners, replace(tuning, atomics=problem.atomics), problem.dtype, problem.groups
+    )
 
 
 @lru_cache(maxsize=2 * _MOST_PROGRAMS)
@@ -48,6 +63,14 @@ def plan(problem: Problem, tuning: Tuning, lean: bool) -> Plan:
     tuning = replace(tuning, lean=lean)
     stored = disk.cached(f"plan {problem} {tuning}", lambda: pickle.dumps(generate(problem, tuning)[0]))
     return pickle.loads(stored)  # type: ignore[no-any-return]
+
+
+def lay_out(
+    problem: Problem, tuning: Tuning, counts: Mapping[str, int], settings: Settings, workers: int
+) -> tuple[Problem, Arena]:
+    """The problem, settled for these sizes, and its scratch."""
+    problem = problem.settled(settings, tuning, counts)
+    return problem, fit(partial(plan, problem, tuning), counts, settings.workspace_limit, workers)
 
 
 _programs: dict[tuple[Runtime, Problem, bool], Program] = {}
@@ -73,7 +96,7 @@ def program(runtime: Runtime, problem: Problem, lean: bool, *, capturing: bool =
             steps = plan(problem, runtime.tuning, lean)
             code = disk.cached(
                 f"code {problem} {tuning} {runtime.compiler()}",
-                lambda: runtime.compile(steps, generate(problem, tuning)[1], problem.itemsize),
+                lambda: runtime.compile(steps, generate(problem, tuning)[1]),
             )
             _programs[key] = runtime.load(steps, code)
             if len(_programs) > _MOST_PROGRAMS:

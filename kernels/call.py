@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from functools import partial
 
 from . import cache
-from .arena import fit
 from .form import EDGE
 from .runtime import Queue, Runtime
+from .settings import Settings
 from .workspace import MANAGER
 
 
@@ -21,15 +20,13 @@ class Call:
         problem: cache.Problem,
         counts: Mapping[str, int],
         strides: Mapping[str, int],
-        *,
-        limit: int | None,
-        threads: int | None,
+        settings: Settings,
         capturing: bool = False,
     ) -> None:
         assert counts[EDGE] > 0
-        arena = fit(partial(cache.plan, problem, runtime.tuning), counts, limit, runtime.workers(threads))
+        problem, arena = cache.lay_out(problem, runtime.tuning, counts, settings, runtime.workers(settings.threads))
         self.plan, self.size = arena.plan, arena.size
-        self._limit = limit
+        self._limit = settings.workspace_limit and max(settings.workspace_limit, arena.size)
         fixed = {f"{name}_stride": stride for name, stride in strides.items()}
         fixed |= {block.name: block.offset for block in arena.blocks}
         rounds = ((launches, fixed | arguments) for launches, arguments in arena.rounds())

@@ -10,6 +10,7 @@ from .ir import (
     COLUMN_END,
     CUTS,
     ROW,
+    STEP,
     TASK,
     Branch,
     For,
@@ -26,7 +27,7 @@ from .ir import (
     count_of,
     op,
 )
-from .moves import STEP, clear, on_lanes
+from .moves import clear, on_lanes
 from .placement import Placed
 from .schedule import Schedule
 from .tiles import BEGIN, CUT, TILE_END, at_cut, is_cut

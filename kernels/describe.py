@@ -5,16 +5,16 @@ from __future__ import annotations
 import importlib.util
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
-from functools import partial
 
 from . import cache, tuning
-from .arena import Arena, fit
+from .arena import Arena
 from .cpu import emit as cpu_emit
 from .cpu.jit import host
 from .cpu.pool import available_cores
 from .cuda import emit as cuda_emit
 from .cuda import nvrtc
-from .ir import count_of
+from .ir import count_of, value_of
+from .settings import Settings
 
 
 @dataclass(frozen=True)
@@ -29,27 +29,28 @@ class KernelReport:
 
 
 def describe(
-    problem: cache.Problem, counts: Mapping[str, int], target: str, limit: int | None, threads: int | None
+    problem: cache.Problem, counts: Mapping[str, int], target: str, settings: Settings
 ) -> tuple[tuple[KernelReport, ...], Arena]:
     """`target` is "cpu" or a CUDA architecture. There has to be at least one edge."""
     constants = host().tuning if target == "cpu" else tuning.CUDA
-    workers = (threads or available_cores()) if target == "cpu" else 1
-    arena = fit(partial(cache.plan, problem, constants), counts, limit, workers)
+    workers = (settings.threads or available_cores()) if target == "cpu" else 1
+    problem, arena = cache.lay_out(problem, constants, counts, settings, workers)
     plan, kernels = cache.generate(problem, replace(constants, lean=arena.lean))
     if target == "cpu":
-        return tuple(KernelReport(k.name, cpu_emit.emit(plan, [k], problem.itemsize)) for k in kernels), arena
+        return tuple(KernelReport(k.name, cpu_emit.emit(plan, [k])) for k in kernels), arena
     used = {}
     if importlib.util.find_spec("cupy"):
         cupy = importlib.import_module("cupy")
         if target.rstrip("af") not in (known := nvrtc.architectures(cupy)):
             raise ValueError(f"target is {target!r}; expected 'cpu' or one that NVRTC knows: {', '.join(known)}")
-        used = nvrtc.build(cupy, cuda_emit.emit(kernels, problem.itemsize, constants), target)[1]
+        used = nvrtc.build(cupy, cuda_emit.emit(plan, kernels, constants), target)[1]
     _, arguments = next(arena.rounds())
     reports = tuple(
         KernelReport(
             kernel.name,
-            cuda_emit.emit([kernel], problem.itemsize, constants),
-            arguments[count_of(kernel.index).text] * kernel.columns,
+            cuda_emit.emit(plan, [kernel], constants),
+            (arguments[count_of(kernel.index).text] if kernel.walks else value_of(kernel.tasks, arguments))
+            * kernel.columns,
             **(asdict(used[kernel.name]) if used else {}),
         )
         for kernel in kernels

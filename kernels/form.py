@@ -3,22 +3,26 @@
     S = sum over edges, paths, channels u and coefficients (i, j, ...) of
         c[i, j, ...] * a[row_a(edge), u, i] * b[row_b(edge), u, j] * ...
 
-A forward pass is the partial by the output operand. Every derivative is another Form.
+An operand is given, or is defined by others (see `definitions`). A forward pass is the partial by the output
+operand. Every derivative is another Form.
 """
 
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import NamedTuple
 
+from .definitions import Definition, Mix, Spline, Spread, Term
 from .lazy import lazy
 
 EDGE = "edge"
 SENDER = "sender"
 RECEIVER = "receiver"
+SHARED = "shared"
+"""The index of an operand that has one row, which every edge uses."""
 
 # Names and labels are printed into generated code.
 _NAME = re.compile(r"[a-z][a-z0-9_]*")
@@ -46,7 +50,7 @@ Coefficient = tuple[tuple[int, ...], float]
 class Operand:
     """A matrix of which each edge uses one row.
 
-    `index` names the integers that pick the row: EDGE, SENDER, RECEIVER or any other look-up.
+    `index` names the integers that pick the row: EDGE, SENDER, RECEIVER, SHARED or any other look-up.
     `interleaved` segments are stored [channel, component], others [component, channel].
     A `broadcast` operand has one channel, which all the channels of a path share.
     """
@@ -82,11 +86,15 @@ class Path:
 
 @dataclass(frozen=True)
 class Form:
-    """A sum of paths. The partial by a wanted operand has that operand's shape."""
+    """A sum of paths. The partial by a wanted operand has that operand's shape.
+
+    A definition uses only given operands and those defined before it. Only given operands can be wanted.
+    """
 
     operands: tuple[Operand, ...]
     paths: tuple[Path, ...]
     wanted: tuple[str, ...]
+    definitions: tuple[Definition, ...] = ()
 
     def __post_init__(self) -> None:
         for operand in self.operands:
@@ -104,6 +112,37 @@ class Form:
                     f"path {path.label!r} has {len(path.slots)} slots with channel counts {sorted(widths)}; "
                     "expected two or more with one positive count"
                 )
+        later = set(self.defined)
+        for definition in self.definitions:
+            if definition.operand in self.wanted or definition.operand not in later or later & definition.uses:
+                raise ValueError(f"{definition.operand} is defined; expected that once, before use, and not if wanted")
+            later.remove(definition.operand)
+            if not all(self._fits(definition, term) for term in definition.terms):
+                raise ValueError(f"the terms of {definition.operand} have the wrong spans for their operands")
+
+    def _fits(self, definition: Definition, term: Term) -> bool:
+        """Whether kernels for the term stay within their arrays."""
+        own, names = self[definition.operand], [span.operand for span in term.spans]
+        typed = isinstance(term, Mix) and term.types
+        for at, span in enumerate(term.spans):
+            width = self[span.operand].width // (typed if typed and at == 1 else 1)
+            if min(span.channels, term.length(at)) < 1 or span.end(term.length(at)) > width:
+                return False
+        if names.count(own.name) != 1 or own.index == SHARED or not term.consistent:
+            return False
+        indices = [self[name].index for name in names]
+        if isinstance(term, Spline):
+            first = definition.terms[0]
+            alike = isinstance(first, Spline) and (term.knots, term.spans[:3]) == (first.knots, first.spans[:3])
+            whole = names[0] == own.name and term.spans[0].channels == own.width
+            return alike and whole and indices[:2] == [EDGE, SHARED] and SHARED not in indices[2:]
+        if isinstance(term, Spread):
+            placed = names[0] == own.name or indices[0] == own.index
+        else:
+            placed = names[1] != own.name and SHARED not in indices[::2]
+            placed &= not typed or (own.index, indices[1]) == (EDGE, SHARED)
+        mixed = isinstance(definition.terms[0], Spline)
+        return placed and not mixed and (own.index == EDGE or set(indices) <= {own.index, SHARED})
 
     @lazy
     def _by_name(self) -> dict[str, Operand]:
@@ -111,7 +150,7 @@ class Form:
 
     @lazy
     def _hash(self) -> int:
-        return hash((self.operands, self.paths, self.wanted))
+        return hash((self.operands, self.paths, self.wanted, self.definitions))
 
     def __hash__(self) -> int:
         return self._hash
@@ -125,28 +164,82 @@ class Form:
     def channels(self, path: Path) -> int:
         return next(self.segment(s).channels for s in path.slots if not self[s.operand].broadcast)
 
+    @lazy
+    def defined(self) -> dict[str, Definition]:
+        return {definition.operand: definition for definition in self.definitions}
+
+    @lazy
+    def active(self) -> frozenset[str]:
+        """The operands that have a partial: those wanted, and those defined by an active one."""
+        return _active(self.definitions, self.wanted)
+
     def read_slots(self, path: Path) -> list[Slot]:
-        """The slots whose values enter a wanted partial: those beside some other, wanted slot."""
-        wanted = sum(slot.operand in self.wanted for slot in path.slots)
-        return [slot for slot in path.slots if wanted > (slot.operand in self.wanted)]
+        """The slots whose values enter a partial: those beside some other, active slot."""
+        active = sum(slot.operand in self.active for slot in path.slots)
+        return [slot for slot in path.slots if active > (slot.operand in self.active)]
+
+    def active_sources(self, definition: Definition) -> list[tuple[Term, int]]:
+        """The terms and spans through which a defined operand's partial goes on."""
+        pairs = ((term, at) for term in definition.terms for at in definition.sources(term))
+        return [(term, at) for term, at in pairs if term.spans[at].operand in self.active]
+
+    @lazy
+    def read(self) -> frozenset[str]:
+        """The operands whose values are needed."""
+        read = {slot.operand for path in self.paths for slot in self.read_slots(path)}
+        for definition in reversed(self.definitions):
+            for term, source in self.active_sources(definition):
+                read.update(term.spans[at].operand for at in definition.needed_for(term, source))
+            if definition.operand in read:
+                read |= definition.uses
+        return frozenset(read)
 
     @lazy
     def inputs(self) -> tuple[str, ...]:
         """The operands that have to be supplied."""
-        read = {slot.operand for path in self.paths for slot in self.read_slots(path)}
-        return tuple(operand.name for operand in self.operands if operand.name in read)
+        return tuple(o.name for o in self.operands if o.name in self.read and o.name not in self.defined)
+
+    @lazy
+    def used(self) -> frozenset[str]:
+        """The operands that the polynomial depends on."""
+        return _used(self.paths, self.definitions)
+
+    @lazy
+    def typed(self) -> bool:
+        """Whether TYPES has to be supplied."""
+        return any(isinstance(t, Mix) and t.types for definition in self.definitions for t in definition.terms)
 
     def __str__(self) -> str:
         lines = [f"partials by {', '.join(self.wanted)} of {len(self.paths)} paths over"]
         lines += [f"  {o.name}[{o.index}], {o.width} wide" for o in self.operands]
+        lines += [f"  {d.operand} is defined by {', '.join(sorted(d.uses))}" for d in self.definitions]
         return "\n".join(lines)
 
 
+def _active(definitions: Iterable[Definition], wanted: Iterable[str]) -> frozenset[str]:
+    active = set(wanted)
+    for definition in definitions:
+        if any(term.spans[at].operand in active for term in definition.terms for at in definition.sources(term)):
+            active.add(definition.operand)
+    return frozenset(active)
+
+
+def _used(paths: Iterable[Path], definitions: Sequence[Definition]) -> frozenset[str]:
+    used = {slot.operand for path in paths for slot in path.slots}
+    for definition in reversed(definitions):
+        if definition.operand in used:
+            used |= definition.uses
+    return frozenset(used)
+
+
 def partials(form: Form, wanted: Iterable[str]) -> Form:
-    """The same polynomial with other partials wanted, less the paths that do not reach them."""
+    """The same polynomial with other partials wanted, less the paths and definitions that do not reach them."""
     names = tuple(wanted)
-    paths = tuple(p for p in form.paths if p.coefficients and any(s.operand in names for s in p.slots))
-    return Form(form.operands, paths, names)
+    active = _active(form.definitions, names)
+    paths = tuple(p for p in form.paths if p.coefficients and any(s.operand in active for s in p.slots))
+    used = _used(paths, form.definitions)
+    operands = tuple(o for o in form.operands if o.name in used or o.name not in form.defined)
+    return Form(operands, paths, names, tuple(d for d in form.definitions if d.operand in used))
 
 
 def jvp(form: Form, tangents: Mapping[str, str]) -> Form:
@@ -163,10 +256,34 @@ def vjp(form: Form, cotangents: Mapping[str, str], wrt: Iterable[str]) -> Form:
     return partials(_directional(form, cotangents), wrt)
 
 
-def _directional(form: Form, directions: Mapping[str, str]) -> Form:
+def direction_name(name: str, taken: Container[str]) -> str:
+    while (name := f"d{name}") in taken:
+        pass
+    return name
+
+
+def _directional(form: Form, given: Mapping[str, str]) -> Form:
+    directions, definitions = dict(given), list(form.definitions)
+    for definition in form.definitions:
+        name = direction_name(definition.operand, {*form._by_name, *directions.values()})
+        if terms := tuple(new for term in definition.terms for new in _chain_rule(definition, term, directions, name)):
+            directions[definition.operand] = name
+            definitions.append(Definition(name, terms))
     added = tuple(replace(form[old], name=new) for old, new in directions.items())
     paths = tuple(term for path in form.paths for term in _product_rule(path, directions))
-    return Form(form.operands + added, paths, ())
+    return Form(form.operands + added, paths, (), tuple(definitions))
+
+
+def _chain_rule(definition: Definition, term: Term, directions: Mapping[str, str], name: str) -> Iterator[Term]:
+    for at in definition.sources(term):
+        if (source := term.spans[at]).operand in directions:
+            spans = list(term.spans)
+            spans[definition.own(term)] = spans[definition.own(term)]._replace(operand=name)
+            moved = source._replace(operand=directions[source.operand])
+            if isinstance(term, Spline) and at == 2:
+                yield replace(term, spans=(*spans, moved), order=term.order + 1)
+            else:
+                yield replace(term, spans=(*spans[:at], moved, *spans[at + 1 :]))
 
 
 def _product_rule(path: Path, directions: Mapping[str, str]) -> Iterator[Path]:

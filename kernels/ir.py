@@ -5,8 +5,9 @@ Integers are 64-bit and the same in all lanes. Reals have one value per lane.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import cast
 
 from .lazy import lazy
 
@@ -34,7 +35,7 @@ class Name(_Operators):
 
 @dataclass(frozen=True, slots=True)
 class Op(_Operators):
-    """Reals: add, mul, fma, neg, widen, narrow.
+    """Reals: add, sub, mul, fma, neg, floor, widen, narrow, and if_below(a, b, if a < b, otherwise).
 
     Integers: add, sub, mul, div, min, max, select, and the tests lt, le, and.
     """
@@ -45,10 +46,11 @@ class Op(_Operators):
 
 @dataclass(frozen=True, slots=True)
 class Lookup(_Operators):
-    """An element of an int32 buffer."""
+    """An element of an int32 buffer, or a whole number in a workspace buffer of reals."""
 
     buffer: str
     at: Expr
+    real: bool = False
 
 
 Symbolic = Name | Op | Lookup
@@ -123,6 +125,7 @@ class Store:
     stride: int
     values: tuple[tuple[int, Expr], ...]
     add: bool = False
+    atomic: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -172,11 +175,12 @@ class If:
 
 @dataclass(frozen=True, slots=True)
 class Lanes:
-    """Runs `body` on `count` lanes, of which the first `active` (None: all) touch memory."""
+    """Runs `body` on `count` lanes, of which the first `active` (None: all) touch memory, but for the first `idle`."""
 
     count: int
     active: Expr | None
     body: Sequence[Statement]
+    idle: Expr | None = None
 
 
 Statement = Let | Set | Pointer | Branch | Load | Store | StoreSums | Prefetch | Comment | For | If | Lanes
@@ -194,6 +198,8 @@ WORKER = Name("worker")
 PARTS = Name("parts")
 # The row that a task works on.
 ROW = Name("row")
+# Which set of lanes of a segment's channels.
+STEP = Name("step")
 
 
 CUTS = "cuts"
@@ -205,9 +211,12 @@ def count_of(index: str) -> Name:
     return Name(f"{index}_count")
 
 
-def task_counts(index: str, walks: bool) -> list[str]:
-    """The parameters whose sum is a kernel's number of tasks."""
-    return [count_of(name).text for name in ((index, CUTS) if walks else (index,))]
+def value_of(expr: Expr, arguments: Mapping[str, int]) -> int:
+    """An integer that depends on a kernel's parameters alone."""
+    if isinstance(expr, Op):
+        first, second = (value_of(arg, arguments) for arg in expr.args)
+        return first // second if expr.kind == "div" else {"add": first + second, "mul": first * second}[expr.kind]
+    return arguments[expr.text] if isinstance(expr, Name) else cast(int, expr)
 
 
 @dataclass(frozen=True)
@@ -226,7 +235,7 @@ class Parameters:
 
 @dataclass(frozen=True)
 class Kernel:
-    """A body that runs once for every task and column. Tasks are the rows of `index`, then cuts if it `walks`."""
+    """A body that runs once for every task and column. Its work grows with the rows of `index`."""
 
     name: str
     index: str
@@ -239,15 +248,22 @@ class Kernel:
     """Whether a row's work is a loop over its edges."""
     scatters: bool = False
     """Whether the rows have to be cut into exactly PARTS runs, each done in order."""
+    own_tasks: Expr | None = None
+
+    @property
+    def tasks(self) -> Expr:
+        """How many there are. Unless it has its own, they are the rows of `index`, and then the cuts if it walks."""
+        rows = count_of(self.index)
+        return self.own_tasks or (rows + count_of(CUTS) if self.walks else rows)
 
     @lazy
     def parameters(self) -> Parameters:
         """Everything that the body uses and does not define."""
         buffers: set[str] = set()
         lookups: set[str] = set()
-        used = set(task_counts(self.index, self.walks))
+        used = {count_of(self.index).text}
         defined = {name.text for name in (TASK, COLUMN, COLUMN_END, PART, WORKER)}
-        for statement in flatten(self.body):
+        for statement in flatten([If(self.tasks, self.body)]):
             if isinstance(statement, Let | For):
                 defined.add(statement.name.text)
             elif isinstance(statement, Pointer):
@@ -262,8 +278,8 @@ class Kernel:
                         used.add(text)
                     case Op(_, args):
                         pending += args
-                    case Lookup(buffer, at):
-                        lookups.add(buffer)
+                    case Lookup(buffer, at, real):
+                        (buffers if real else lookups).add(buffer)
                         pending.append(at)
         buffers -= defined
         kinds = (buffers - self.writes, buffers & self.writes, lookups, used - defined)
@@ -285,8 +301,8 @@ def _integers(statement: Statement) -> tuple[Expr | None, ...]:
             return (value,)
         case Branch(_, test, (_, first), (_, second)):
             return (test, first, second)
-        case Lanes(active=active):
-            return (active,)
+        case Lanes(active=active, idle=idle):
+            return (active, idle)
         case For(start=start, stop=stop, step=step):
             return (start, stop, step)
     return ()

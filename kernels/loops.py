@@ -9,8 +9,8 @@ from .access import GroupMemory, memories
 from .arithmetic import PassBuilder
 from .cuts import choose_targets
 from .form import EDGE
-from .ir import COLUMN, COLUMN_END, ROW, TASK, Expr, For, If, Kernel, Let, Lookup, Name, Set, Statement, op
-from .moves import STEP, in_columns, move, move_in, move_out, on_lanes
+from .ir import COLUMN, COLUMN_END, ROW, STEP, TASK, Expr, For, If, Kernel, Let, Lookup, Name, Set, Statement, op
+from .moves import in_columns, move, move_in, move_out, on_lanes
 from .placement import Placement
 from .schedule import Group, Pass, Schedule, slots_of
 from .tiles import BEGIN, END, POSITION, TILE, TILE_BEGIN, on_piece
@@ -37,7 +37,8 @@ def contraction(plan: Schedule, placement: Placement) -> Kernel:
         plan.total_columns,
         body,
         frozenset(writes),
-        work=sum(p.operand.width for p in placed if not plan.stationary(p.operand.name)),
+        work=sum(p.operand.width for p in placed if not plan.stationary(p.operand.name))
+        + sum(2 * plan.form[name].width for name in placement.tables),
         walks=walks,
         scatters=placement.scatters,
     )
@@ -72,7 +73,8 @@ def _warp_pass(plan: Schedule, placement: Placement, group: Group, memory: Group
         for piece in pieces:
             for at, slot in enumerate(piece.path.slots):
                 operand = plan.form[slot.operand]
-                if operand.index == EDGE and not operand.broadcast and slot in plan.form.read_slots(piece.path):
+                streamed = operand.index == EDGE and not operand.broadcast and operand.name not in placement.tables
+                if streamed and slot in plan.form.read_slots(piece.path):
                     for components, _ in piece.path.coefficients:
                         memory.load(builder.each, slot, components[at])
         if plan.tuning.prefetch:

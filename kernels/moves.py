@@ -10,6 +10,7 @@ from .ir import (
     COLUMN_END,
     PARTS,
     ROW,
+    STEP,
     TASK,
     Expr,
     For,
@@ -30,10 +31,10 @@ from .ir import (
 from .placement import Placed
 from .schedule import Schedule
 from .storage import Place, Storage, spans
-from .tiles import POSITION, TILE, TILE_BEGIN
-from .walk import lookup_name, offsets_name
+from .tiles import OWN_BEGIN, OWN_END, POSITION, REACH, TILE_BEGIN, TILE_END, kept_edges, own_positions
+from .walk import lookup_name
 
-STEP = Name("step")
+_POSITIONS_PER_TASK = 32
 
 
 def in_columns(first: int, count: int, body: Sequence[Statement]) -> Statement:
@@ -116,19 +117,31 @@ def finish(plan: Schedule, index: str, partials: Sequence[Placed]) -> Kernel | N
     return _over_rows(f"finish_{index}", index, _finishing(plan, partials), [placed.array for placed in partials])
 
 
-def finish_edges(plan: Schedule, partials: Sequence[Placed]) -> Kernel | None:
-    """The same over a tile's positions. It also zeros the rows of dropped edges, which come last."""
+def finish_edges(plan: Schedule, partials: Sequence[Placed], arrays: Sequence[Storage]) -> Kernel | None:
+    """The same over a tile's positions. It also zeros the rows of dropped edges in the caller's `arrays`."""
     body = _finishing(plan, partials)
     row: Expr = POSITION
-    if plan.owner != EDGE and partials:
-        kept = Lookup(offsets_name(plan.owner), count_of(plan.owner))
-        zeros = [clear(plan, placed.array, ROW) for placed in partials]
-        body = [If(op("lt", POSITION, kept), body), If(op("le", kept, POSITION), zeros)]
+    if plan.owner != EDGE:
         row = Lookup(lookup_name(plan.owner, EDGE), POSITION)
-    statements = [Let(POSITION, TILE_BEGIN + TASK), Let(ROW, row), *body]
+        own = op("and", op("le", OWN_BEGIN, POSITION), op("lt", POSITION, OWN_END))
+        dropped = op("and", op("le", kept_edges(plan.owner), POSITION), op("lt", POSITION, TILE_END))
+        zeros = [clear(plan, array, ROW) for array in arrays]
+        body = [If(test, statements) for test, statements in ((own, body), (dropped, zeros)) if statements]
+    if not body:
+        return None
+    run, first = 1 if plan.tuning.warps else _POSITIONS_PER_TASK, Name("first")
+    statements = [
+        *own_positions(plan.owner),
+        Let(first, TASK * run + TILE_BEGIN),
+        For(POSITION, first, op("min", first + run, TILE_BEGIN + count_of(REACH)), [Let(ROW, row), *body]),
+    ]
     work = sum(placed.direct.width for placed in partials if placed.copied)
-    writes = frozenset(placed.array.name for placed in partials)
-    return Kernel("finish_edge", TILE, 1, statements, writes, work) if body else None
+    writes = frozenset(storage.name for storage in (*arrays, *(placed.array for placed in partials)))
+    return Kernel("finish_edge", REACH, 1, statements, writes, work, own_tasks=runs_of(count_of(REACH), run))
+
+
+def runs_of(rows: Name, length: int) -> Expr:
+    return rows if length == 1 else op("div", rows + (length - 1), length)
 
 
 def _finishing(plan: Schedule, partials: Sequence[Placed]) -> list[Statement]:

@@ -14,7 +14,8 @@ from typing import Any, NamedTuple
 
 from . import text
 from .cache import Problem
-from .form import EDGE, Form, jvp, partials, vjp
+from .definitions import TYPES
+from .form import EDGE, SHARED, Form, direction_name, jvp, partials, vjp
 from .lazy import lazy
 from .settings import Settings
 from .split import split
@@ -40,6 +41,8 @@ class Term(NamedTuple):
 class Operation:
     """Takes `form.inputs` and the arrays of `walk.packed_shapes`, and returns the partials by `form.wanted`.
 
+    Those arrays are the *walk*. It may end with one more, each edge's type, which a typed Form needs.
+
     Every array may have the same number of batch axes in front, of which those of length 1 broadcast.
     Results have the whole batch shape. It always has a path.
     """
@@ -63,8 +66,8 @@ class Operation:
         """Determines the Form."""
         return hashlib.sha256(repr(self._json).encode()).hexdigest()
 
-    def problem(self, itemsize: int) -> Problem:
-        return Problem(f"operation {self.digest}", self.owners, itemsize, lambda: self.form)
+    def problem(self, dtype: str) -> Problem:
+        return Problem(f"operation {self.digest}", self.owners, dtype, lambda: self.form)
 
     def __str__(self) -> str:
         return f"d/d({', '.join(self.form.wanted)}) of {len(self.form.paths)} paths in {', '.join(self.form.inputs)}"
@@ -72,9 +75,14 @@ class Operation:
     def counts(self, values: Sequence[Sequence[Any]], walk: Sequence[Sequence[Any]]) -> dict[str, Any]:
         """The rows of each index, given the arrays' shapes. Here and below, lengths may be symbolic."""
         rows = {self.form[name].index: shape[-2] for name, shape in zip(self.form.inputs, values, strict=True)}
+        rows[SHARED] = 1
         if not self.owners:
             return rows
-        return rows | {owner: walk[at][-1] - 1 for at, owner in enumerate(self.owners)} | {EDGE: walk[-1][-1]}
+        return (
+            rows
+            | {owner: walk[at][-1] - 1 for at, owner in enumerate(self.owners)}
+            | {EDGE: walk[len(self.owners)][-1]}
+        )
 
     def result_shapes(self, values: Sequence[Sequence[Any]], walk: Sequence[Sequence[Any]]) -> list[tuple[Any, ...]]:
         batch = list(values[0][:-2])
@@ -86,11 +94,15 @@ class Operation:
     def check(self, values: Sequence[Sequence[int]], walk: Sequence[Sequence[int]]) -> None:
         """Refuse shapes that a kernel would overrun: a loaded program skips the checks of the public functions."""
         names, arrays = self.form.inputs, len(self.owners) + bool(self.owners)
+        typed = self.form.typed or len(walk) > arrays
+        arrays += typed
         if len(values) != len(names) or len(walk) != arrays or min(map(len, values)) < 2 or not all(walk):
             raise ValueError(f"{self} got shapes {values} and {walk}; expected {len(names)} matrices and {arrays} more")
         counts, batch = self.counts(values, walk), self.result_shapes(values, walk)[0][:-2]
+        expected: list[tuple[str, tuple[int, ...]]]
         expected = [(name, (counts[self.form[name].index], self.form[name].width)) for name in names]
         expected += [("graph", shape) for shape in packed_shapes([counts[o] for o in self.owners], counts[EDGE])]
+        expected += [(TYPES, (counts[EDGE],))] * typed
         for (name, right), shape in zip(expected, (*values, *walk), strict=True):
             fits = all(length in (1, whole) for length, whole in zip(shape, batch, strict=False))
             if not fits or tuple(shape[len(batch) :]) != right or min(counts.values()) < 0:
@@ -126,13 +138,10 @@ class Operation:
 
     def _directions(self, names: Sequence[str]) -> dict[str, str]:
         taken = {operand.name for operand in self.form.operands}
-        directions = {}
+        directions: dict[str, str] = {}
         for name in names:
-            direction = f"d{name}"
-            while direction in taken:
-                direction = f"d{direction}"
-            taken.add(direction)
-            directions[name] = direction
+            directions[name] = direction_name(name, taken)
+            taken.add(directions[name])
         return directions
 
     def _sum(self, form: Form, directions: tuple[str, ...]) -> tuple[Term, ...]:
@@ -153,8 +162,13 @@ def parse(source: str) -> Operation:
         content = text.decode(source)
         form, owners = text.form_from_json(content["form"]), tuple(content["owners"])
         indices = {operand.index for operand in form.operands} | set(owners)
-        sorted_once = sorted(indices - {EDGE}) == sorted(owners)
-        if not form.paths or not form.inputs or not sorted_once or not all(map(str.isalpha, indices)):
+        sorted_once = sorted(indices - {EDGE, SHARED}) == sorted(owners)
+        if (
+            not form.paths
+            or {form[name].index for name in form.inputs} <= {SHARED}
+            or not sorted_once
+            or not all(map(str.isalpha, indices))
+        ):
             raise ValueError(f"it has {len(form.paths)} paths over {sorted(indices)}, sorted by {owners}")
         operation = Operation(form, owners, Settings.from_json(content["settings"]))
     except (ValueError, TypeError, LookupError) as error:

@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from .form import EDGE, Operand
 from .plan import Rows
 from .schedule import Schedule
-from .storage import Storage, given, packed, partial_name
+from .storage import Storage, in_tile, packed, partial_name
+from .tables import Table
 
 
 @dataclass(frozen=True)
 class Placed:
-    """An input or a partial: `array` is the caller's, and the arithmetic uses `direct`."""
+    """An input or a partial: `array` is where the rest of the Plan has it, and the arithmetic uses `direct`."""
 
     operand: Operand
     array: Storage
@@ -32,7 +34,7 @@ class Placed:
     @property
     def copied(self) -> bool:
         """Whether another kernel moves all rows between them."""
-        return self.direct.scratch is not None and not self.staged
+        return self.direct != self.array and not self.staged
 
     @property
     def sink(self) -> Storage:
@@ -49,18 +51,29 @@ class Placed:
 class Placement:
     inputs: dict[str, Placed]
     partials: dict[str, Placed]
+    tables: Mapping[str, Table]
+    """The operands that the arithmetic makes from a table as it goes."""
 
     @property
     def scatters(self) -> bool:
         return any(placed.scattered for placed in self.partials.values())
 
 
-def place(plan: Schedule, suffix: str) -> Placement:
-    """`suffix` tells the packed inputs of one Plan's Schedules apart."""
-    return Placement(
-        {name: _input(plan, plan.form[name], suffix) for name in plan.form.inputs},
-        {name: _with_cuts(plan, _partial(plan, plan.form[name])) for name in plan.form.wanted},
-    )
+def place(
+    plan: Schedule,
+    values: Mapping[str, Storage],
+    partials: Mapping[str, Storage],
+    tables: Mapping[str, Table],
+    tag: str,
+) -> Placement:
+    """`values` and `partials` are where the operands are to be found and left. `tag` tells Schedules apart."""
+    form = plan.form
+    inputs = {name: _input(plan, form[name], values[name], tag) for name in form.inputs if name not in tables}
+    operands = {name: tables[name].slopes if name in tables else form[name] for name in form.wanted}
+    outputs = {
+        name: _with_cuts(plan, _partial(plan, operand, partials[name], tag), tag) for name, operand in operands.items()
+    }
+    return Placement(inputs, outputs, tables)
 
 
 def _users(plan: Schedule, operand: Operand) -> list[int]:
@@ -69,33 +82,39 @@ def _users(plan: Schedule, operand: Operand) -> list[int]:
     return [users[segment] for segment in range(len(operand.segments))]
 
 
-def _input(plan: Schedule, operand: Operand, suffix: str) -> Placed:
-    array = given(operand.name, operand, plan.tuning, plan.itemsize)
+def _input(plan: Schedule, operand: Operand, array: Storage, tag: str) -> Placed:
     copies = [min(users, 1) for users in _users(plan, operand)]
     direct = array
     if operand.strided and operand.index == plan.owner:
         if not plan.tuning.warps:
-            direct = packed(f"{operand.name}_stage", operand, copies, plan.tuning, plan.itemsize, "worker")
+            direct = packed(f"{operand.name}_stage{tag}", operand, copies, plan.tuning, plan.itemsize, "worker")
     elif operand.strided and operand.index != EDGE and not plan.tuning.lean:
         # Each row is read once for every edge that uses it, so it pays to rearrange it first.
-        direct = packed(f"{operand.name}_packed{suffix}", operand, copies, plan.tuning, plan.itemsize, "index")
+        direct = packed(f"{operand.name}_packed{tag}", operand, copies, plan.tuning, plan.itemsize, "index")
     return Placed(operand, array, direct)
 
 
-def _partial(plan: Schedule, operand: Operand) -> Placed:
-    array = given(partial_name(operand.name), operand, plan.tuning, plan.itemsize)
+def _partial(plan: Schedule, operand: Operand, array: Storage, tag: str) -> Placed:
     scattered = operand.index not in (EDGE, plan.owner)
     stationary = plan.stationary(operand.name)
-    rows: Rows = "part" if scattered else "ring" if operand.index == EDGE else "index"
+    rows: Rows = "part" if scattered else "index"
 
     def through(suffix: str, copies: list[int], rows: Rows, zeroed: bool) -> Placed:
-        direct = packed(f"{array.name}_{suffix}", operand, copies, plan.tuning, plan.itemsize, rows)
+        direct = packed(
+            f"{partial_name(operand.name)}_{suffix}{tag}", operand, copies, plan.tuning, plan.itemsize, rows
+        )
+        if operand.index == EDGE and rows != "worker":
+            direct = in_tile(direct, plan.owner)
         return Placed(operand, array, direct, zeroed, scattered)
 
     if operand.broadcast:
         writers = (group for group in plan.groups if any(slot.operand == operand.name for slot in group.slots))
         return through("copies", [sum(map(plan.columns, writers))], rows, operand.index != EDGE)
     users = _users(plan, operand)
+    if scattered and plan.tuning.atomics:
+        if plan.tuning.lean or not operand.strided:
+            return Placed(operand, array, array, True, True)
+        return through("sums", [min(count, 1) for count in users], "index", True)
     if (scattered and not plan.tuning.lean) or max(users, default=0) > 1:
         return through("copies", users, rows, scattered)
     if not plan.tuning.warps and (stationary or (operand.strided and operand.index == plan.owner)):
@@ -103,7 +122,9 @@ def _partial(plan: Schedule, operand: Operand) -> Placed:
     return Placed(operand, array, array, scattered, scattered)
 
 
-def _with_cuts(plan: Schedule, placed: Placed) -> Placed:
+def _with_cuts(plan: Schedule, placed: Placed, tag: str) -> Placed:
     if not plan.stationary(placed.operand.name):
         return placed
-    return replace(placed, cuts=replace(placed.sink, name=f"{placed.array.name}_cuts", scratch="cut"))
+    return replace(
+        placed, cuts=replace(placed.sink, name=f"{partial_name(placed.operand.name)}_cuts{tag}", scratch="cut")
+    )

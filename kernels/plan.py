@@ -9,10 +9,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from .ir import Parameters
+from .definitions import TYPES
+from .dtypes import is_half
+from .ir import Expr, Parameters
 from .lazy import lazy
 
-Rows = Literal["index", "part", "worker", "ring", "cut"]
+Rows = Literal["index", "part", "worker", "tile", "cut"]
 """A row for each row of an index; that for each private copy; or one for each thread, position or cut."""
 
 WORKSPACE = "workspace"
@@ -43,6 +45,7 @@ class Launch:
     work: int
     walks: bool
     scatters: bool
+    tasks: Expr
 
 
 @dataclass(frozen=True)
@@ -64,6 +67,16 @@ class Plan:
     most_parts: int
     edge_bytes: int
     """The widest per-edge row, which private copies are weighed against."""
+    dtype: str = "float32"
+    """Of the inputs and outputs."""
+    longest_tile: int | None = None
+    walks: bool = True
+    """Whether there is a graph. With none, each edge stands alone and a tile may end anywhere."""
+
+    @property
+    def halves(self) -> tuple[str, ...]:
+        """The buffers that hold 16-bit numbers."""
+        return self.inputs + self.outputs if is_half(self.dtype) else ()
 
     @lazy
     def launches(self) -> tuple[Launch, ...]:
@@ -75,7 +88,14 @@ class Plan:
 
     @lazy
     def lookups(self) -> tuple[str, ...]:
-        return tuple(dict.fromkeys(name for launch in self.launches for name in launch.parameters.lookups))
+        """TYPES comes first, if it is used."""
+        names = dict.fromkeys(name for launch in self.launches for name in launch.parameters.lookups)
+        return tuple(sorted(names, key=lambda name: name != TYPES))
+
+    @lazy
+    def arrays(self) -> tuple[str, ...]:
+        """The first of `addresses`: those that are no part of a graph."""
+        return (*self.inputs, *self.outputs, *(name for name in self.lookups if name == TYPES))
 
     @lazy
     def addresses(self) -> tuple[str, ...]:
@@ -91,7 +111,7 @@ class Plan:
                     return f"free {name}"
                 case EachTile(launches):
                     return "\n  ".join(["for each tile:", *map(text, launches)])
-            return f"launch {step.name}: {step.columns} columns for each {step.index}"
+            return f"launch {step.name}: {step.columns} columns over each {step.index}"
 
         return "\n".join(map(text, self.steps))
 

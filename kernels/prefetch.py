@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from .access import GroupMemory
-from .arithmetic import Block
+from .block import Block
 from .form import EDGE
 from .ir import Expr, If, Let, Lookup, Name, Pointer, Prefetch, Set, Statement, count_of, op
 from .placement import Placed, Placement
@@ -39,9 +39,8 @@ def same_columns(plan: Schedule, placement: Placement, memory: GroupMemory, piec
     for placed, segment in _vectors(placement, pieces, partials=not plan.tuning.warps):
         if placed.operand.index == EDGE:
             place = placed.array.places[segment][0]
-            block.statements.append(
-                Prefetch(memory.pointer(block, placed.array, place.step, row), place.offset, place.lane)
-            )
+            pointer = memory.pointer(block, placed.array, place.step, row, position + plan.tuning.prefetch)
+            block.statements.append(Prefetch(pointer, place.offset, place.lane))
     return block
 
 
@@ -102,8 +101,9 @@ class WholeRows:
         return pointers, prefetches, moves
 
     def _row_starts(self, width: int) -> list[tuple[Name, Expr]]:
-        row = row_at(self._plan, EDGE, self._cursor(width)[0])
-        return [(Name(f"{storage.name}_start"), storage.row(row)) for storage in self._streams[width]]
+        position = self._cursor(width)[0]
+        row = row_at(self._plan, EDGE, position)
+        return [(Name(f"{s.name}_start"), s.row(row, position=position)) for s in self._streams[width]]
 
     @staticmethod
     def _cursor(width: int) -> tuple[Name, Name]:

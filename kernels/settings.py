@@ -13,9 +13,12 @@ class Settings(NamedTuple):
 
     workspace_limit: int | None
     threads: int | None
+    deterministic: bool = True
+    fusion_limit: int | None = None
 
     @classmethod
     def from_json(cls, content: Any) -> Settings:
         given = cls(**content)
-        limit, threads = (None if value is None else whole(value) for value in (given.workspace_limit, given.threads))
-        return cls(limit, threads and min(threads, MAX_THREADS))
+        counts = given.workspace_limit, given.threads, given.fusion_limit
+        limit, threads, fusion_limit = (None if value is None else whole(value) for value in counts)
+        return cls(limit, threads and min(threads, MAX_THREADS), bool(given.deterministic), fusion_limit)

@@ -3,28 +3,53 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
+from .definitions import Definition, Term
 from .form import Form, Path, partials
 
 
 def split(form: Form, most_inputs: int, most_results: int) -> Iterator[Form]:
     """Each part holds only the operands that it uses. A partial that is zero is in none of them."""
-    used = {slot.operand for path in form.paths for slot in path.slots}
-    wanted = [name for name in form.wanted if name in used]
+    wanted = [name for name in form.wanted if name in form.used]
     for first in range(0, len(wanted), most_results):
         some = partials(form, wanted[first : first + most_results])
-        parts: list[tuple[set[str], list[Path]]] = []
+        alike: dict[tuple[str, ...], list[Path]] = {}
         for path in some.paths:
-            read = {slot.operand for slot in some.read_slots(path)}
-            part = next((part for part in parts if len(part[0] | read) <= most_inputs), None)
+            alike.setdefault(tuple(slot.operand for slot in path.slots), []).append(path)
+        parts: list[tuple[set[str], set[tuple[str, ...]]]] = []
+        for operands, paths in alike.items():
+            alone = _trimmed(some, paths)
+            if len(alone.inputs) > most_inputs:
+                for half in _halves(alone, most_inputs):
+                    yield from split(half, most_inputs, most_results)
+                continue
+            part = next((part for part in parts if len(part[0].union(alone.inputs)) <= most_inputs), None)
             if part is None:
-                parts.append(part := (set(), []))
-            part[0].update(read)
-            part[1].append(path)
-        yield from (_trimmed(some, paths) for _, paths in parts)
+                parts.append(part := (set(), set()))
+            part[0].update(alone.inputs)
+            part[1].add(operands)
+        for _, members in parts:
+            yield _trimmed(some, [path for path in some.paths if tuple(s.operand for s in path.slots) in members])
 
 
 def _trimmed(form: Form, paths: Sequence[Path]) -> Form:
-    used = {slot.operand for path in paths for slot in path.slots}
-    operands = tuple(operand for operand in form.operands if operand.name in used)
-    return Form(operands, tuple(paths), tuple(name for name in form.wanted if name in used))
+    kept = partials(replace(form, paths=tuple(paths)), form.wanted)
+    operands = tuple(operand for operand in kept.operands if operand.name in kept.used)
+    return Form(operands, kept.paths, tuple(name for name in form.wanted if name in kept.used), kept.definitions)
+
+
+def _halves(form: Form, most_inputs: int) -> Iterator[Form]:
+    """Paths with the same operands are linear in the last defined one that is a sum of unlike terms."""
+    for definition in reversed(form.definitions):
+        kinds = list(dict.fromkeys(map(_operands, definition.terms)))
+        if len(kinds) > 1:
+            for half in (kinds[: len(kinds) // 2], kinds[len(kinds) // 2 :]):
+                part = Definition(definition.operand, tuple(t for t in definition.terms if _operands(t) in half))
+                yield replace(form, definitions=tuple(part if d is definition else d for d in form.definitions))
+            return
+    raise ValueError(f"one term of this derivative reads {len(form.inputs)} arrays; expected at most {most_inputs}")
+
+
+def _operands(term: Term) -> tuple[str, ...]:
+    return tuple(span.operand for span in term.spans)

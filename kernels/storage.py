@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from .form import Operand, Segment
+from .form import EDGE, SHARED, Operand, Segment
 from .ir import PART, WORKER, Expr, Name, count_of, op
 from .plan import Rows
-from .tiles import ring_row
+from .tiles import POSITION, TILE_BEGIN
 from .tuning import Tuning
 
 
@@ -39,17 +39,17 @@ class Storage:
     scratch: Rows | None = None
     alias: bool = False
 
-    def row(self, row: Expr, part: Expr = PART) -> Expr:
-        """The element at which a row starts."""
-        if self.alias:
+    def row(self, row: Expr, part: Expr = PART, position: Expr = POSITION) -> Expr:
+        """The element at which a row starts. A tile's rows go by position, except where that is the edge."""
+        if self.alias or self.index == SHARED:
             return 0
         match self.scratch:
             case None:
                 return op("mul", row, Name(f"{self.name}_stride"))
             case "worker":
                 row = WORKER
-            case "ring":
-                row = ring_row()
+            case "tile":
+                row = op("sub", row if self.index == EDGE else position, TILE_BEGIN)
             case "part":
                 row = op("add", count_of(self.index) * part, row)
         return op("mul", row, self.width)
@@ -86,8 +86,22 @@ def packed(name: str, operand: Operand, copies: Sequence[int], tuning: Tuning, i
             size = (channels + -channels % lanes) * components
         places.append(tuple(Place(width + n * size, lanes * components, 1, lanes) for n in range(count)))
         width += count * size
-    if not operand.broadcast:
-        # An odd number of whole cache lines, so that one column of many rows spreads over all cache sets.
-        line = 32 if tuning.warps else 64 // itemsize
-        width = (-(-width // line) | 1) * line
-    return Storage(name, operand.index, width, tuple(places), rows)
+    return Storage(
+        name, operand.index, width if operand.broadcast else _pitch(width, tuning, itemsize), (*places,), rows
+    )
+
+
+def in_workspace(storage: Storage, owner: str, tuning: Tuning, itemsize: int) -> Storage:
+    """A workspace buffer with the same places. Rows for edges are kept for one tile of the owner's order."""
+    padded = replace(storage, width=_pitch(storage.width, tuning, itemsize), scratch="index")
+    return in_tile(padded, owner) if storage.index == EDGE else padded
+
+
+def in_tile(storage: Storage, owner: str) -> Storage:
+    return replace(storage, index=EDGE if owner == EDGE else POSITION.text, scratch="tile")
+
+
+def _pitch(width: int, tuning: Tuning, itemsize: int) -> int:
+    """An odd number of whole cache lines, so that one column of many rows spreads over all cache sets."""
+    line = 32 if tuning.warps else 64 // itemsize
+    return (-(-width // line) | 1) * line

@@ -10,8 +10,10 @@ import json
 import math
 import reprlib
 import zlib
+from dataclasses import astuple
 from typing import Any
 
+from .definitions import Definition, Knots, Mix, Span, Spline, Spread, Term
 from .form import Coefficient, Form, Operand, Path, Segment, Slot
 
 VERSION = 1
@@ -49,6 +51,7 @@ def form_to_json(form: Form) -> dict[str, Any]:
         "paths": paths,
         "tables": [[[*components, value] for components, value in table] for table in tables],
         "wanted": form.wanted,
+        "definitions": [[name, [[type(t).__name__, *astuple(t)] for t in terms]] for name, terms in form.definitions],
     }
 
 
@@ -63,12 +66,28 @@ def form_from_json(content: Any) -> Form:
         Path(tuple(Slot(name, whole(segment)) for name, segment in slots), tables[whole(table)], label)
         for slots, table, label in content["paths"]
     )
-    form = Form(operands, paths, tuple(content["wanted"]))
+    definitions = tuple(Definition(name, tuple(map(_term, terms))) for name, terms in content.get("definitions", ()))
+    form = Form(operands, paths, tuple(content["wanted"]), definitions)
     for path in paths:
         lengths = [form.segment(slot).components for slot in path.slots]
         if any(at >= length for key, _ in path.coefficients for at, length in zip(key, lengths, strict=True)):
             raise ValueError(f"path {path.label!r} names a component past {lengths}")
     return form
+
+
+def _term(content: Any) -> Term:
+    kind, given, first, *rest = content
+    spans = tuple(Span(name, *map(whole, numbers)) for name, *numbers in given)
+    if kind == "Mix" and len(spans) == 3:
+        return Mix(spans, whole(first), whole(*rest))
+    if kind == "Spread" and len(spans) == 2:
+        return Spread(spans, whole(first), rest[0], bool(rest[1]))
+    if kind == "Spline":
+        degree, bounds, intervals = first
+        return Spline(
+            spans, Knots(whole(degree), tuple(map(_real, bounds)), tuple(map(whole, intervals))), whole(*rest)
+        )
+    raise ValueError(f"{reprlib.repr(kind)} with {len(spans)} spans is not a term")
 
 
 def whole(value: Any) -> int:

@@ -5,13 +5,15 @@ one tile only. A row is cut at each multiple of CUT that lies at least CUT past 
 are never cut, no piece is as long as 2 * CUT, and a tile has at most one piece for each CUT positions.
 
 A task is a row's first piece, which is stored where the row's result goes, or a later one, which is
-stored in the workspace and added afterwards. Each piece belongs to the tile in which it starts.
+stored in the workspace and added afterwards. Each piece belongs to the tile in which it starts, and so
+does all other work on its positions.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
+from .form import EDGE
 from .ir import CUTS, PART, ROW, TASK, Expr, For, If, Kernel, Let, Lookup, Name, Set, Statement, Symbolic, count_of, op
 from .walk import lookup_name, offsets_name
 
@@ -20,12 +22,15 @@ OVERHANG = 2 * CUT
 """How far past the end of its tile a piece may reach."""
 
 TILE = "tile"
-"""Stands for an index where tasks are the tile's positions."""
+"""Stands for an index whose rows are the tile's positions."""
+REACH = "reach"
+"""The same, with those that its pieces may reach."""
 
 TILE_BEGIN = Name("tile_begin")
 TILE_END = Name("tile_end")
 """One more than the last position in the last tile, which so owns the empty rows at the very end."""
-RING_BEGIN, RING_ROWS = Name("ring_begin"), Name("ring_rows")
+OWN_BEGIN, OWN_END = Name("own_begin"), Name("own_end")
+"""The positions of the tile's pieces."""
 
 POSITION = Name("position")
 BEGIN, END = Name("begin"), Name("end")
@@ -35,27 +40,41 @@ def cut_count(edges: int, tile: int) -> int:
     return -(-tile // CUT) if edges > CUT else 0
 
 
-def ring_rows(edges: int, tile: int) -> int:
-    """Rows of per-edge scratch. A tile's overhang stays in them until the next tile finishes it."""
-    return min(edges, tile + OVERHANG)
-
-
-def tile_arguments(edges: int, tile: int, begin: int) -> dict[str, int]:
-    count, ring = min(tile, edges - begin), ring_rows(edges, tile)
+def tile_arguments(edges: int, tile: int, begin: int, overhang: int) -> dict[str, int]:
+    count = min(tile, edges - begin)
     return {
         TILE_BEGIN.text: begin,
         TILE_END.text: begin + count + (begin + count == edges),
         count_of(TILE).text: count,
+        count_of(REACH).text: min(tile + overhang, edges - begin),
         count_of(CUTS).text: cut_count(edges, count),
-        RING_BEGIN.text: begin - begin % ring,
-        RING_ROWS.text: ring,
     }
 
 
-def ring_row() -> Symbolic:
-    """POSITION modulo the ring's length, with no division."""
-    ahead = POSITION - RING_BEGIN
-    return op("select", op("lt", ahead, RING_ROWS), ahead, ahead - RING_ROWS)
+def kept_edges(owner: str) -> Symbolic:
+    """Dropped edges have the positions from here on."""
+    return Lookup(offsets_name(owner), count_of(owner))
+
+
+def own_positions(owner: str) -> list[Statement]:
+    """Defines OWN_BEGIN and OWN_END."""
+    if owner == EDGE:
+        return [Let(OWN_BEGIN, TILE_BEGIN), Let(OWN_END, TILE_BEGIN + count_of(TILE))]
+    statements: list[Statement] = []
+    for bound, edge in ((OWN_BEGIN, TILE_BEGIN), (OWN_END, TILE_END)):
+        row, start = Name(f"{bound.text}_row"), Name(f"{bound.text}_start")
+        next_piece = op("min", Lookup(offsets_name(owner), row + 1), op("max", _first_cut(start), edge))
+        inside: list[Statement] = [
+            Let(row, Lookup(lookup_name(owner, owner), edge)),
+            Let(start, Lookup(offsets_name(owner), row)),
+            Set(bound, op("select", op("lt", start, edge), next_piece, edge)),
+        ]
+        statements += [Let(bound, kept_edges(owner), mutable=True), If(op("lt", edge, bound), inside)]
+    return statements
+
+
+def _first_cut(start: Symbolic) -> Symbolic:
+    return op("div", start + (2 * CUT - 1), CUT) * CUT
 
 
 def is_cut(owner: str) -> Symbolic:
@@ -66,10 +85,9 @@ def is_cut(owner: str) -> Symbolic:
 def on_piece(owner: str, body: Sequence[Statement]) -> list[Statement]:
     """Run `body` with ROW, BEGIN and END set to TASK's piece, if it is one of this tile."""
     offsets, present = offsets_name(owner), Name("present")
-    first_cut = op("div", BEGIN + (2 * CUT - 1), CUT) * CUT
     first_piece = [
         Set(BEGIN, Lookup(offsets, ROW)),
-        Set(END, op("min", Lookup(offsets, ROW + 1), first_cut)),
+        Set(END, op("min", Lookup(offsets, ROW + 1), _first_cut(BEGIN))),
         Set(present, op("select", op("and", op("le", TILE_BEGIN, BEGIN), op("lt", BEGIN, TILE_END)), 1, 0)),
     ]
     later_piece = [Set(END, op("min", Lookup(offsets, ROW + 1), BEGIN + CUT)), Set(present, 1)]
@@ -95,7 +113,8 @@ def run_of_tasks(kernel: Kernel, runs: Name) -> list[Statement]:
     """Run a kernel's body for each TASK of run PART out of `runs`. If it walks, runs are measured in edges."""
     index, body, rows = kernel.index, kernel.body, count_of(kernel.index)
     if not kernel.walks:
-        return [For(TASK, op("div", rows * PART, runs), op("div", rows * (PART + 1), runs), body)]
+        start, stop = (op("div", op("mul", kernel.tasks, run), runs) for run in (PART, PART + 1))
+        return [For(TASK, start, stop, body)]
     offsets, edges, bit = offsets_name(index), Name("run_edges"), Name("search_bit")
     statements: list[Statement] = [Let(edges, op("max", op("min", Lookup(offsets, rows), TILE_END) - TILE_BEGIN, 0))]
     bounds = []

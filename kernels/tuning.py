@@ -27,6 +27,8 @@ class Tuning:
     """Coefficients in a pass; compile time grows faster than the length of a loop."""
     lean: bool = False
     """Do without node-sized scratch. Set by a workspace limit, never here."""
+    atomics: bool = False
+    """Scatter by atomic additions where that moves fewer bytes. Set by an option, never here."""
     hoist: bool = True
     """Apply the coefficients once per node, outside the loop over its edges."""
     min_columns: int = 1
@@ -43,6 +45,16 @@ class Tuning:
     registers: int = 0
     """Launch bound on registers per thread in float32; float64 gets twice as many."""
 
+    block_rows: int = 6
+    block_vectors: int = 4
+    """The sums that a matrix product keeps in registers: so many rows of so many steps."""
+    task_rows: int = 48
+    """Rows in one task of a matrix product, over which a core reuses a panel of the matrix from L1."""
+    slices: int = 1
+    """Most runs of rows that are summed side by side into a shared operand's partial."""
+    tile_bytes: int = 4 << 20
+    """Tiles of defined operands are kept to this size, so that they are still in a cache when they are read."""
+
     def lanes(self, channels: int, itemsize: int) -> int:
         if self.warps:
             return 32
@@ -50,11 +62,21 @@ class Tuning:
 
 
 AVX512 = Tuning(warps=False, vector_bytes=64, accumulators=20, chunk=10, prefetch=10, parts=8)
-AVX2 = replace(AVX512, vector_bytes=32, accumulators=11)
+AVX2 = replace(AVX512, vector_bytes=32, accumulators=11, block_vectors=2)
 NEON = replace(AVX512, vector_bytes=16)
 SSE = replace(AVX2, vector_bytes=16)
 
 # Chosen from register counts and traffic estimates. `make gpu-check` sweeps them on a card.
 CUDA = Tuning(
-    warps=True, live_values=80, min_columns=10, prefetch=3, warps_per_block=4, columns_abreast=2, registers=128
+    warps=True,
+    live_values=80,
+    min_columns=10,
+    prefetch=3,
+    warps_per_block=4,
+    columns_abreast=2,
+    registers=128,
+    block_rows=8,
+    task_rows=8,
+    slices=64,
+    tile_bytes=64 << 20,
 )

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -30,15 +31,15 @@ def e3nn_module(in1, in2, out, instructions, dtype=torch.float64, **options):
     # Built under a float64 default: a float32 module that is then doubled is 2.5e-8 from exact.
     with default_dtype(dtype):
         paths = [tuple(path) for path in instructions]
-        return o3.TensorProduct(
-            str(in1), str(in2), str(out), paths, shared_weights=False, _optimize_einsums=False, **options
-        )
+        options = {"shared_weights": False, "internal_weights": False, "_optimize_einsums": False} | options
+        return o3.TensorProduct(str(in1), str(in2), str(out), paths, **options)
 
 
 @functools.cache
 def module_of(tp):
-    """For a product with default normalisation."""
-    return e3nn_module(tp.irreps_in1, tp.irreps_in2, tp.irreps_out, tp.instructions)
+    """For e3nn's layout."""
+    options = {name: value for name, value in tp._state.items() if name.endswith(("_var", "_normalization", "weights"))}
+    return e3nn_module(tp.irreps_in1, tp.irreps_in2, tp.irreps_out, tp.instructions, **options)
 
 
 def small():
@@ -58,7 +59,8 @@ class Sample:
     dz: np.ndarray
 
     def edges(self, chosen):
-        return replace(self, **{name: getattr(self, name)[chosen] for name in ("senders", "receivers", "y", "w")})
+        names = ("senders", "receivers", "y", "w")[: 4 - self.tp.shared_weights]
+        return replace(self, **{name: getattr(self, name)[chosen] for name in names})
 
     def expected(self, module=None):
         """z, dx, dy and dw by gather, e3nn's product and sum."""
@@ -93,7 +95,7 @@ def sample(tp, nodes=7, edges=60, seed=0, senders=None):
     shapes = (
         (senders, tp.irreps_in1.dim),
         (edges, tp.irreps_in2.dim),
-        (edges, tp.weight_numel),
+        (tp.weight_numel,) if tp.shared_weights else (edges, tp.weight_numel),
         (nodes, tp.irreps_out.dim),
     )
     values = [random.standard_normal(shape, dtype=np.float32).astype(np.float64) for shape in shapes]
@@ -110,7 +112,7 @@ def assert_segments(name, result, expected, widths, tolerance):
 
 
 def assert_matches(tp, results, expected, dtype="float64"):
-    weights = [tp.irreps_in1[path.i_in1].mul * tp.irreps_in2[path.i_in2].mul for path in tp.instructions]
+    weights = [math.prod(segment) for segment in tp._product.weights] or [0]
     widths = [[term.dim for term in irreps] for irreps in (tp.irreps_out, tp.irreps_in1, tp.irreps_in2)]
     for arguments in zip(("z", "dx", "dy", "dw"), results, expected, [*widths, weights], strict=True):
         assert_segments(*arguments, TOLERANCES[dtype])
@@ -138,3 +140,43 @@ def random_product(seed, most_degree=6):
         last = len(out) - 1 - out[::-1].index(term)
         instructions.append((i, j, last, "uvu", True, float(random.choice([1.0, 0.3, 2.5]))))
     return gpuconv.TensorProduct(in1, in2, o3.Irreps([*out, (2, "1e")]), instructions)
+
+
+MODES = ("uvw", "uvu", "uvv", "uuw", "uuu", "uvuv", "uvu<v", "u<vw")
+
+
+def random_mixture(seed, modes=MODES, **fixed):
+    """Any of e3nn's modes and options, with unweighted paths, shared outputs, and empty and unused irreps."""
+    random = np.random.default_rng(seed)
+
+    def pick(items):
+        return items[random.integers(len(items))]
+
+    def term(irreps, mul, irrep=None):
+        """The number of a term, which may be one that is there already."""
+        found = [n for n, (m, ir) in enumerate(irreps) if m == mul and irrep in (None, ir)]
+        if found and random.random() < 0.7:
+            return pick(found)
+        irreps.append((mul, o3.Irrep(int(random.integers(3)), pick([1, -1])) if irrep is None else irrep))
+        return len(irreps) - 1
+
+    widths = [pick([1, 2, 3, 4]), pick([5, 7, 16, 17]), pick([1, 2, 6, 33, 35])]
+    in1, in2, out, instructions = [(2, o3.Irrep("1e"))], [(0, o3.Irrep("1o"))], [(0, o3.Irrep("0e"))], []
+    for _ in range(random.integers(1, 5)):
+        mode = pick(modes)
+        weighted = mode in ("uvw", "u<vw") or random.random() < 0.7
+        u = pick(widths[:2] if "<" in mode else widths) + ("<" in mode)
+        v = u if "uu" in mode or "<" in mode else pick([1, *widths[:2]])
+        pairs = u * (u - 1) // 2
+        w = {"uvu": u, "uvv": v, "uuu": u, "uvuv": u * v, "uvu<v": pairs}.get(mode, pick(widths) if weighted else 1)
+        i, j = term(in1, u), term(in2, v)
+        k = term(out, w, pick(list(in1[i][1] * in2[j][1])))
+        instructions.append((i, j, k, mode, weighted, pick([1.0, 0.3, 2.5])))
+    out.append((3, o3.Irrep("2o")))
+    options = {
+        "shared_weights": bool(random.integers(2)),
+        "irrep_normalization": pick(["component", "norm", "none"]),
+        "path_normalization": pick(["element", "path", "none"]),
+    }
+    options |= {f"{n}_var": random.uniform(0.5, 2, len(s)) for n, s in (("in1", in1), ("in2", in2), ("out", out))}
+    return gpuconv.TensorProduct(in1, in2, out, instructions, **options | fixed)

@@ -14,7 +14,7 @@ import numpy as np
 
 from ..interop.device import Device
 from ..kernels.costs import multiply_adds, operand_bytes
-from ..kernels.form import EDGE, Form
+from ..kernels.form import Form
 from .meters import Job
 
 
@@ -54,5 +54,5 @@ class Floor:
         inputs, outputs = (operand_bytes(form, names, counts, itemsize) for names in (form.inputs, form.wanted))
         return {
             "memory": (inputs * read + outputs * write) / self._size,
-            "arithmetic": multiply_adds(form, counts[EDGE]) * times["matrix product"] / self._matrix_size**3,
+            "arithmetic": multiply_adds(form, counts) * times["matrix product"] / self._matrix_size**3,
         }

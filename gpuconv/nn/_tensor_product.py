@@ -111,7 +111,7 @@ class TensorProduct(Versioned):
             for path, factor in zip(plain.instructions, factors, strict=True)
         ]
         arguments: dict[str, Any] = self._arguments | {"instructions": paths}
-        self.tp = _tensor_product.TensorProduct(**arguments, shared_weights=False)
+        self.tp = _tensor_product.TensorProduct(**arguments, shared_weights=self.shared_weights)
         self.irreps_in1, self.irreps_in2, self.irreps_out = plain.irreps_in1, plain.irreps_in2, plain.irreps_out
         self.weight_numel = plain.weight_numel
         self.instructions = [

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from ...kernels.operation import parse
 from ...kernels.runtime import Runtime
 from .. import cupy, numpy
+from ..constant import by_key
 from ..framework import CONTAINERS
 from . import derivatives, pytrees, sorting, targets
 
@@ -63,6 +64,17 @@ def to_host(array: Any) -> NDArray[Any]:
 def from_host(array: NDArray[Any], like: Any) -> Any:
     with jax.ensure_compile_time_eval():
         return jax.device_put(array, _committed_device(like))
+
+
+def constant(key: str, like: Any) -> Any:
+    found = by_key(key)
+    return found.copy(
+        (NAME, _committed_device(like), like.dtype), lambda: from_host(found.row.astype(like.dtype), like)
+    )
+
+
+def on_host(array: Any) -> bool:
+    return concrete(array) and all(device.platform == "cpu" for device in array.devices())
 
 
 def beside(arrays: Sequence[Any], like: Any) -> Sequence[Any]:

@@ -12,6 +12,7 @@ from functools import lru_cache
 
 from ...kernels import batch
 from ...kernels.arena import ALIGNMENT
+from ...kernels.dtypes import STORED_SIZES
 from ...kernels.operation import parse
 from ...kernels.runtime import Queue, Runtime, View
 from ...kernels.walk import MAX_COUNT, packed_shapes
@@ -19,7 +20,6 @@ from ...kernels.workspace import MANAGER
 from .. import cupy, numpy
 from .frames import Buffer, Frame
 
-_FLOAT_SIZES = {"float32": 4, "float64": 8}
 _INDEX_SIZES = {"int32": 4, "int64": 8}
 
 _dense = lru_cache(maxsize=1024)(batch.dense)
@@ -31,15 +31,15 @@ def operation(platform: str, frame: Frame) -> None:
     count = len(parsed.form.inputs)
     values, walk, results = frame.operands[:count], frame.operands[count:], frame.results[:-1]
     dtypes = {buffer.dtype for buffer in (*values, *results)}
-    if len(dtypes) != 1 or not dtypes <= _FLOAT_SIZES.keys() or any(buffer.dtype != "int32" for buffer in walk):
+    if len(dtypes) != 1 or not dtypes <= STORED_SIZES.keys() or any(buffer.dtype != "int32" for buffer in walk):
         raise TypeError(
-            f"the call takes {frame.operands} to {results}; expected all {' or all '.join(_FLOAT_SIZES)}, "
+            f"the call takes {frame.operands} to {results}; expected all {' or all '.join(STORED_SIZES)}, "
             "beside a graph of int32"
         )
     layouts = (tuple([_dense(buffer.shape) for buffer in buffers]) for buffers in (values, walk))
     runtime, active = _device(platform, frame)
     with active as queue:
-        ready = batch.batch(parsed, runtime, _FLOAT_SIZES[dtypes.pop()], next(layouts), next(layouts), queue.capturing)
+        ready = batch.batch(parsed, runtime, dtypes.pop(), next(layouts), next(layouts), queue.capturing)
         if [buffer.shape for buffer in results] != ready.shapes:
             raise ValueError(f"the results are {results}; expected shapes {ready.shapes}")
         if not ready.empty:

@@ -26,11 +26,9 @@ def operation(platform: str, operation: Operation, values: Sequence[Any], walk: 
     def scratch() -> int:
         operation.check(*given)
         if platform == "cuda":
-            return batch.scratch_bytes(operation, tuning.CUDA, 1, dtype.itemsize, *given)
+            return batch.scratch_bytes(operation, tuning.CUDA, 1, str(dtype), *given)
         host = host_device().runtime
-        return batch.scratch_bytes(
-            operation, host.tuning, host.workers(operation.settings.threads), dtype.itemsize, *given
-        )
+        return batch.scratch_bytes(operation, host.tuning, host.workers(operation.settings.threads), str(dtype), *given)
 
     work = math.prod(shapes[0][:-2]) * operation.counts(*given)[EDGE]
     return _call(OPERATION, [*values, *walk], shapes, dtype, work, scratch, operation=operation.text)

@@ -11,12 +11,13 @@ from torch import Tensor
 
 from ...kernels import batch
 from ...kernels.cpu.pool import MAX_THREADS
+from ...kernels.dtypes import STORED_SIZES
 from ...kernels.operation import Operation
 from ...kernels.runtime import View
 from ...kernels.walk import MAX_COUNT, packed_shapes
 from . import devices
 
-_FLOATS = (torch.float32, torch.float64)
+_FLOATS = {getattr(torch, name): name for name in STORED_SIZES}
 _INTEGERS = (torch.int32, torch.int64)
 
 
@@ -27,7 +28,7 @@ def check_types(operation: Operation, values: Sequence[Tensor], walk: Sequence[T
         raise ValueError(f"{operation} got {len(values)} values; expected {len(names)}")
     dtype, device = values[0].dtype, values[0].device
     if dtype not in _FLOATS:
-        raise TypeError(f"{names[0]} has dtype {dtype}; expected one of {_FLOATS}")
+        raise TypeError(f"{names[0]} has dtype {dtype}; expected one of {tuple(_FLOATS)}")
     for name, value in zip(names, values, strict=True):
         _check_type(name, value, dtype, device)
     for array in walk:
@@ -50,7 +51,7 @@ def run(operation: Operation, values: Sequence[Tensor], walk: Sequence[Tensor]) 
     walk, walk_layouts, walk_addresses = _readable(walk)
     with active as queue:
         ready = batch.batch(
-            _with_threads(operation, threads), runtime, dtype.itemsize, layouts, walk_layouts, queue.capturing
+            _with_threads(operation, threads), runtime, _FLOATS[dtype], layouts, walk_layouts, queue.capturing
         )
         if ready.empty:
             return [torch.zeros(shape, dtype=dtype, device=device) for shape in ready.shapes]

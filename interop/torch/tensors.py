@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ...kernels.runtime import Runtime
+from ..constant import by_key
 from . import devices, private
 
 _HALVES = (torch.float16, torch.bfloat16)
@@ -69,12 +70,17 @@ def same(first: Any, second: Any) -> bool:
     return guard_or_false(first == second)
 
 
+def _is_real(array: Tensor) -> bool:
+    """Whether no tracer is at work."""
+    tracer = sys.modules.get("torch.fx.experimental.proxy_tensor")
+    return not (array.is_meta or private.is_fake(array) or (tracer and tracer.get_proxy_mode()))
+
+
 def concrete(array: Tensor) -> bool:
     if torch.compiler.is_dynamo_compiling():
         return False
     array = _undifferentiated(array)
-    tracer = sys.modules.get("torch.fx.experimental.proxy_tensor")
-    if array.is_meta or private.is_wrapped(array) or private.is_fake(array) or (tracer and tracer.get_proxy_mode()):
+    if private.is_wrapped(array) or not _is_real(array):
         return False
     with loading(array) as (_, capturing):
         return not capturing
@@ -98,6 +104,29 @@ def beside(arrays: Sequence[Tensor], like: Tensor) -> Sequence[Tensor]:
 
 def from_host(array: NDArray[Any], like: Tensor | None) -> Tensor:
     return torch.tensor(array, device="cpu" if like is None else like.device)
+
+
+def constant(key: str, like: Tensor) -> Tensor:
+    if torch.compiler.is_dynamo_compiling() or _is_real(like):
+        return _kept(key, like.dtype, like.device)
+    return torch.tensor(by_key(key).row, dtype=like.dtype, device=like.device)
+
+
+def _kept(key: str, dtype: torch.dtype, device: torch.device) -> Tensor:
+    def make() -> Tensor:
+        with private.no_transforms(), torch.inference_mode(False):
+            return torch.tensor(by_key(key).row, dtype=dtype, device=device)
+
+    kept: Tensor = by_key(key).copy(("torch", dtype, device), make)
+    return kept
+
+
+# This is all that `torch.compiler.assume_constant_result` does, without the import of dynamo.
+_kept._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+def on_host(array: Tensor) -> bool:
+    return array.device.type == "cpu" and concrete(array)
 
 
 @contextmanager

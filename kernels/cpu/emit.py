@@ -7,13 +7,16 @@ A module's entry point is `void run(i64 *table, i64 worker)`. The table holds th
 from __future__ import annotations
 
 import struct
-from collections.abc import Container, Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from importlib.resources import files
 from itertools import count
 
 from .. import ir
+from ..dtypes import computing_size
 from ..plan import WORKSPACE, Plan
 from ..tiles import run_of_tasks
+from . import halves
 
 _INTEGER = {"add": "add nsw", "sub": "sub nsw", "mul": "mul nsw", "div": "udiv"}
 _TEST = {"lt": "icmp slt i64", "le": "icmp sle i64", "and": "and i1"}
@@ -28,12 +31,12 @@ def table_names(plan: Plan) -> list[str]:
     return list(dict.fromkeys((*plan.addresses, *(buffer.name for buffer in plan.buffers), *scalars)))
 
 
-def emit(plan: Plan, kernels: Sequence[ir.Kernel], itemsize: int) -> str:
+def emit(plan: Plan, kernels: Sequence[ir.Kernel]) -> str:
     """A module that runs the kernels in order."""
     slots = {name: at for at, name in enumerate(table_names(plan))}
     declarations: set[str] = set()
     functions = [
-        _Function(kernel, itemsize, declarations).text(slots, {b.name for b in plan.buffers}) for kernel in kernels
+        _Function(kernel, plan, declarations).text(slots, {b.name for b in plan.buffers}) for kernel in kernels
     ]
     entry = ["define void @run(ptr %table, i64 %worker) nounwind {"]
     for n, kernel in enumerate(kernels):
@@ -53,10 +56,11 @@ def _mask(indices: Iterable[int]) -> str:
 
 
 class _Function:
-    def __init__(self, kernel: ir.Kernel, itemsize: int, declarations: set[str]) -> None:
+    def __init__(self, kernel: ir.Kernel, plan: Plan, declarations: set[str]) -> None:
         self.kernel = kernel
-        self.itemsize = itemsize
-        self.real = "float" if itemsize == 4 else "double"
+        self.dtype, self.itemsize = plan.dtype, computing_size(plan.dtype)
+        self.real = "float" if self.itemsize == 4 else "double"
+        self.halves = set(plan.halves)
         self.declarations = declarations
         self.entry: list[str] = []
         self.lines: list[str] = []
@@ -65,6 +69,7 @@ class _Function:
         self.variables: dict[str, str] = {}
         self.lanes = 1
         self.active: str | None = None
+        self.idle: str | None = None
 
     def text(self, slots: Mapping[str, int], scratch: Container[str]) -> str:
         parameters = self.kernel.parameters
@@ -100,7 +105,7 @@ class _Function:
         return f"<{self.lanes} x double>" if ir.is_wide(expr) else self.vector() if ir.is_real(expr) else "i64"
 
     def suffix(self, width: int) -> str:
-        return f"v{width}f{8 * self.itemsize}"
+        return f"v{width}{'i' if self.itemsize == 2 else 'f'}{8 * self.itemsize}"
 
     def shuffle(self, width: int, first: str, second: str, indices: Iterable[int]) -> str:
         return self.put(f"shufflevector {self.vector(width)} {first}, {self.vector(width)} {second}, {_mask(indices)}")
@@ -122,13 +127,21 @@ class _Function:
                 if text in self.variables:
                     return self.put(f"load {self.type_of(expr)}, ptr {self.variables[text]}")
                 return self.values[text]
+            case ir.Lookup(buffer, at, True):
+                return self.put(
+                    f"fptosi {self.real} {self.put(f'load {self.real}, ptr {self.address(buffer, at)}')} to i64"
+                )
             case ir.Lookup(buffer, at):
                 address = self.put(f"getelementptr i32, ptr {self.values[buffer]}, i64 {self.expression(at)}")
                 return self.put(f"sext i32 {self.put(f'load i32, ptr {address}')} to i64")
         args = [self.expression(arg) for arg in expr.args]
-        if expr.kind == "fma":
+        if expr.kind in ("fma", "floor"):
+            vector, name = self.vector(), "fmuladd" if expr.kind == "fma" else "floor"
+            return self.put(self.call(vector, f"{name}.{self.suffix(self.lanes)}", *((vector, arg) for arg in args)))
+        if expr.kind == "if_below":
             vector = self.vector()
-            return self.put(self.call(vector, f"fmuladd.{self.suffix(self.lanes)}", *((vector, arg) for arg in args)))
+            test = self.put(f"fcmp olt {vector} {args[0]}, {args[1]}")
+            return self.put(f"select <{self.lanes} x i1> {test}, {vector} {args[2]}, {vector} {args[3]}")
         if expr.kind in ("widen", "narrow"):
             cast = "bitcast" if self.itemsize == 8 else "fpext" if expr.kind == "widen" else "fptrunc"
             return self.put(f"{cast} {self.type_of(expr.args[0])} {args[0]} to {self.type_of(expr)}")
@@ -141,7 +154,15 @@ class _Function:
         return self.put(f"{_TEST.get(expr.kind) or _INTEGER[expr.kind] + ' i64'} {args[0]}, {args[1]}")
 
     def address(self, pointer: str, at: ir.Expr) -> str:
-        return self.put(f"getelementptr {self.real}, ptr {self.values[pointer]}, i64 {self.expression(at)}")
+        element = "i16" if pointer in self.halves else self.real
+        return self.put(f"getelementptr {element}, ptr {self.values[pointer]}, i64 {self.expression(at)}")
+
+    @contextmanager
+    def as_bits(self) -> Iterator[None]:
+        """Move 16-bit numbers as integers."""
+        self.real, self.itemsize = "i16", 2
+        yield
+        self.real, self.itemsize = "float", 4
 
     def statement(self, statement: ir.Statement) -> None:
         match statement:
@@ -155,9 +176,21 @@ class _Function:
                 self.do(f"store {self.type_of(name)} {self.expression(value)}, ptr {self.variables[name.text]}")
             case ir.Pointer(name, buffer, at):
                 self.values[name] = self.address(buffer, at)
+                (self.halves.add if buffer in self.halves else self.halves.discard)(name)
             case ir.Branch(name, test, first, second):
                 options = self.address(*first), self.address(*second)
                 self.values[name] = self.put(f"select i1 {self.expression(test)}, ptr {options[0]}, ptr {options[1]}")
+            case ir.Load(pointer, stride, targets) if pointer in self.halves:
+                with self.as_bits():
+                    loaded = self.load(pointer, stride, [offset for offset, _ in targets])
+                for (_, name), bits in zip(targets, loaded, strict=True):
+                    self.values[name.text] = halves.unpack(self.put, self.dtype, self.lanes, bits)
+            case ir.Store(pointer, stride, sources, False) if pointer in self.halves:
+                values = [halves.pack(self.put, self.dtype, self.lanes, self.expression(v)) for _, v in sources]
+                with self.as_bits():
+                    self.store(pointer, stride, [offset for offset, _ in sources], values)
+            case ir.Store(pointer) | ir.StoreSums(pointer) if pointer in self.halves:
+                raise AssertionError(f"{self.kernel.name} would sum in the 16-bit {pointer}")
             case ir.Load(pointer, stride, targets):
                 loaded = self.load(pointer, stride, [offset for offset, _ in targets])
                 self.values |= {name.text: value for (_, name), value in zip(targets, loaded, strict=True)}
@@ -184,9 +217,12 @@ class _Function:
                 self.block(body)
                 self.do(f"br label %{label}.end")
                 self.lines.append(f"{label}.end:")
-            case ir.Lanes(lanes, active, body):
-                self.lanes, self.active = lanes, None if active is None else self.expression(active)
+            case ir.Lanes(lanes, active, body, idle):
+                outer = self.lanes, self.active, self.idle
+                self.lanes, active = lanes, lanes if active is None and idle is not None else active
+                self.active, self.idle = (None if bound is None else self.expression(bound) for bound in (active, idle))
                 self.block(body)
+                self.lanes, self.active, self.idle = outer
 
     def block(self, body: Sequence[ir.Statement]) -> None:
         for statement in body:
@@ -213,9 +249,15 @@ class _Function:
         width = self.lanes * repeat
         if self.active is None:
             return f"<{width} x i1>", "splat (i1 true)"
-        bound = self.splat("i32", self.put(f"trunc i64 {self.active} to i32"), width)
         lanes = _mask(at // repeat for at in range(width))
-        return f"<{width} x i1>", self.put(f"icmp slt {lanes}, {bound}")
+
+        def compared(test: str, bound: str) -> str:
+            return self.put(f"icmp {test} {lanes}, {self.splat('i32', self.put(f'trunc i64 {bound} to i32'), width)}")
+
+        mask = compared("slt", self.active)
+        if self.idle is not None:
+            mask = self.put(f"and <{width} x i1> {mask}, {compared('sge', self.idle)}")
+        return f"<{width} x i1>", mask
 
     def is_block(self, stride: int, offsets: Sequence[int]) -> bool:
         return stride <= ir.INTERLEAVED_AT_ONCE and list(offsets) == list(range(offsets[0], offsets[0] + stride))

@@ -34,6 +34,10 @@ class Processor:
             return tuning.NEON
         return tuning.AVX512 if "+avx512f" in features else tuning.AVX2 if "+avx" in features else tuning.SSE
 
+    @property
+    def converts_float16(self) -> bool:
+        return not _TRIPLE.startswith("x86") or not {"+f16c", "+avx512f"}.isdisjoint(self.features.split(","))
+
 
 @cache
 def host() -> Processor:

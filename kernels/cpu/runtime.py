@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..form import EDGE
-from ..ir import PARTS, Kernel, count_of
+from ..ir import PARTS, Kernel, count_of, value_of
 from ..plan import Plan
 from ..runtime import Launcher, Program, Rounds, View
 from ..tiles import TILE
@@ -39,8 +39,12 @@ class CpuRuntime:
     def compiler(self) -> str:
         return f"{self.processor} {jit.version()}"
 
-    def compile(self, plan: Plan, kernels: Sequence[Kernel], itemsize: int) -> bytes:
-        return jit.build(emit(plan, kernels, itemsize), self.processor)
+    def compile(self, plan: Plan, kernels: Sequence[Kernel]) -> bytes:
+        if plan.dtype == "float16" and not self.processor.converts_float16:
+            raise TypeError(
+                f"dtype is float16; expected another, as this {self.processor.name} has no F16C instructions"
+            )
+        return jit.build(emit(plan, kernels), self.processor)
 
     def load(self, plan: Plan, code: bytes) -> Program:
         return _Program(plan, Library(code, self.processor))
@@ -98,6 +102,8 @@ class _Program:
                     # read memory in a worse order, and is done only where threads would stand idle.
                     runs = arguments[PARTS.text]
                     spans = launch.columns if threads >= 2 * runs else 1
+                elif threads > 1 and not launch.walks and (tasks := value_of(launch.tasks, arguments)) < runs:
+                    runs, spans = tasks, launch.columns
                 table.extend((runs if number in numbers and sizes[number] else 0, spans, 0, 0))
             tables.append((table, threads))
         set_addresses = struct.Struct(f"{len(plan.addresses)}Q").pack_into

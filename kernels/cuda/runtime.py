@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from .. import disk
 from ..cache import NotCompiledError
-from ..ir import Kernel, task_counts
+from ..ir import Kernel, value_of
 from ..plan import WORKSPACE, Plan
 from ..runtime import Launcher, Program, Rounds, View
 from ..tuning import Tuning
@@ -31,8 +31,8 @@ class CudaRuntime:
     def _build(self, source: str) -> bytes:
         return nvrtc.build(self.driver.cupy, source, nvrtc.target(self.driver.cupy, self.driver.architecture()))[0]
 
-    def compile(self, plan: Plan, kernels: Sequence[Kernel], itemsize: int) -> bytes:
-        return self._build(emit(kernels, itemsize, self.tuning)) if kernels else b""
+    def compile(self, plan: Plan, kernels: Sequence[Kernel]) -> bytes:
+        return self._build(emit(plan, kernels, self.tuning)) if kernels else b""
 
     def load(self, plan: Plan, code: bytes) -> Program:
         functions = self.driver.load(code, [launch.name for launch in plan.launches]) if code else {}
@@ -78,7 +78,7 @@ class _Program:
         table, addresses = [], self.plan.addresses
         for numbers, arguments in rounds:
             for launch in (self.plan.launches[number] for number in numbers):
-                if tasks := sum(arguments[name] for name in task_counts(launch.index, launch.walks)):
+                if tasks := value_of(launch.tasks, arguments):
                     names, scalars = launch.parameters.names, launch.parameters.scalars
                     # Each pointer is one of the call's addresses, plus an offset if it is a workspace buffer.
                     slots = [

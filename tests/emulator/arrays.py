@@ -63,6 +63,9 @@ class ndarray(np.lib.mixins.NDArrayOperatorsMixin):
     def reshape(self, *shape):
         return self._cupy._apply(np.ndarray.reshape, self, *shape)
 
+    def swapaxes(self, first, second):
+        return self._cupy._apply(np.ndarray.swapaxes, self, first, second)
+
     def ravel(self):
         return self._cupy._apply(np.ndarray.ravel, self)
 

@@ -11,7 +11,6 @@
 #define __forceinline__ inline
 #define __launch_bounds__(...)
 #define __shared__ static __attribute__((section("shared_memory")))
-#define asm(...)  // Only prefetches are written in PTX.
 
 struct dim3 { unsigned x, y, z; };
 static dim3 threadIdx, blockIdx, blockDim, gridDim;
@@ -173,6 +172,8 @@ extern "C" int emulator_launch(void (*body)(const long long*), const long long* 
 
 static void __syncthreads() { emulator::wait(emulator::block_barrier, blockDim.x); }
 static void __syncwarp() { emulator::wait(emulator::warp_barriers[threadIdx.x / 32], 32); }
+static float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
+static unsigned __float_as_uint(float value) { return __builtin_bit_cast(unsigned, value); }
 static int __popc(unsigned bits) { return __builtin_popcount(bits); }
 
 template <class T> static T __shfl_sync(unsigned mask, T value, int lane) {

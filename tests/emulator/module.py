@@ -15,6 +15,12 @@ ORDERS = ("ascending", "descending", "shuffled")
 _FAILURES = ("out of bounds", "misaligned access", "deadlock", "more than 48 kB of shared memory", "partial lane mask")
 _TYPES = {"p": np.uint64, "l": np.int64}
 _FLAGS = "-std=c++17 -O0 -w -shared -fPIC -ffp-contract=off -fsanitize=alignment -fsanitize-undefined-trap-on-error"
+# What each PTX instruction that a kernel may hold does to its operands.
+_PTX = {
+    "prefetch.global.L2": "",
+    "cvt.f32.f16": "{} = __builtin_bit_cast(_Float16, {})",
+    "cvt.rn.f16.f32": "{} = __builtin_bit_cast(unsigned short, (_Float16){})",
+}
 _ONE_LAUNCH = threading.Lock()
 
 
@@ -29,7 +35,8 @@ class Watch(ctypes.Structure):
 @functools.cache
 def _library(source):
     kernels = re.findall(r"__global__ void (?:__launch_bounds__\(.*?\) )?(\w+)\(", source)
-    text = "\n".join(['#include "cuda.h"', source, *(f"EMULATOR_EXPORT({name})" for name in kernels)])
+    plain = re.sub(r'asm\("(\S+) (.*)\);', lambda m: _PTX[m[1]].format(*re.findall(r"\((\w+)\)", m[2])) + ";", source)
+    text = "\n".join(['#include "cuda.h"', plain, *(f"EMULATOR_EXPORT({name})" for name in kernels)])
     with tempfile.TemporaryDirectory() as folder:
         output = Path(folder, "kernels.so")
         command = ["g++", *_FLAGS.split(), "-I", Path(__file__).parent, "-x", "c++", "-", "-o", output]

@@ -14,7 +14,7 @@ def random_plan(random):
     buffers = [
         Allocate(
             f"b{n}",
-            random.choice(["index", "index", "ring", "cut", "worker", "part"]),
+            random.choice(["index", "index", "tile", "cut", "worker", "part"]),
             "node",
             int(random.integers(1, 3000)),
         )

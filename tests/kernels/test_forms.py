@@ -13,6 +13,7 @@ from gpuconv.kernels.cache import Problem
 from gpuconv.kernels.call import Call
 from gpuconv.kernels.evaluate import evaluate
 from gpuconv.kernels.form import Form, Operand, Path, Segment, Slot, jvp, partials, vjp
+from gpuconv.kernels.settings import Settings
 from gpuconv.kernels.storage import partial_name
 
 from ..oracle import module_of, sample
@@ -27,9 +28,9 @@ def compute(device, form, values, indices, counts, limit):
     arrays = {name: values[name] for name in form.inputs}
     arrays |= {partial_name(name): np.full(shape, np.nan) for name, shape in shapes.items()}
     views = {name: device.view(device.from_host(array)) for name, array in arrays.items()}
-    problem = Problem(repr(form), tuple(indices), 8, lambda: form)
+    problem = Problem(repr(form), tuple(indices), "float64", lambda: form)
     strides = {name: view.stride for name, view in views.items()}
-    call = Call(device.runtime, problem, counts, strides, limit=limit, threads=None)
+    call = Call(device.runtime, problem, counts, strides, Settings(limit, None))
     with device.active() as queue:
         given = {name: device.from_host(index) for name, index in indices.items()}
         views |= sort_edges(device, queue, given, {name: counts[name] for name in indices})

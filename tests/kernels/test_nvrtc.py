@@ -63,7 +63,7 @@ def test_random_products(seed, derivative):
 @pytest.mark.parametrize("target", ARCHITECTURES)
 def test_the_sort_and_the_product_with_no_graph(target):
     form = forward_form(problems.problem("mace-large")._product, ("x_row", "edge", "edge", "edge"))
-    for source in (sort.source(), emit(make_plan(form, (), tuning.CUDA, 4)[1], 4, tuning.CUDA)):
+    for source in (sort.source(), emit(*make_plan(form, (), tuning.CUDA, "float32"), tuning.CUDA)):
         found = resources(source, target)
         assert len(found) == source.count("__global__")
         assert_in_registers(found.values())

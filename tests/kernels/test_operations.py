@@ -53,7 +53,7 @@ def prepared(device, operation, values, walk):
     def layouts(arrays):
         return tuple(batch.Layout(a.shape, tuple(stride // a.itemsize for stride in a.strides)) for a in arrays)
 
-    return batch.batch(operation, device.runtime, 8, layouts(values), layouts(walk))
+    return batch.batch(operation, device.runtime, "float64", layouts(values), layouts(walk))
 
 
 def run(device, operation, values, walk=(), lease=False):
@@ -218,7 +218,7 @@ def test_scratch_is_known_from_shapes_alone(device):
         shapes = (tuple(array.shape for array in arrays) for arrays in (values, walk))
         with device.active():
             size = prepared(device, operation, values, walk).size
-        assert batch.scratch_bytes(operation, runtime.tuning, runtime.workers(None), 8, *shapes) == size
+        assert batch.scratch_bytes(operation, runtime.tuning, runtime.workers(None), "float64", *shapes) == size
 
 
 def test_no_edges_or_no_members_is_empty():

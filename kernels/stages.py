@@ -1,0 +1,139 @@
+"""Gathers the jobs of a Definition into kernels: one way for its value, and the other for its sources' partials."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from . import mixes, spreads
+from .definitions import Mix, Span, Spread
+from .form import EDGE, SHARED, Form
+from .ir import Kernel
+from .jobs import Array, Domain, Job, Split
+from .storage import Storage
+
+_COPIED_ROWS = 16
+
+
+class Assignment(NamedTuple):
+    """The partial of a term by span `at` is to be added to its target. `storages` has one for each span."""
+
+    term: Mix | Spread
+    at: int
+    storages: tuple[Storage, ...]
+
+    @property
+    def target(self) -> Array:
+        return Array(self.storages[self.at], self.term.spans[self.at])
+
+    @property
+    def size(self) -> int:
+        return self.term.spans[self.at].channels * self.term.length(self.at)
+
+    def overlaps(self, other: Assignment) -> bool:
+        (storage, span), (other_storage, other_span) = self.target, other.target
+        end, other_end = span.end(self.term.length(self.at)), other_span.end(other.term.length(other.at))
+        return storage.name == other_storage.name and span.offset < other_end and other_span.offset < end
+
+
+@dataclass
+class Stages:
+    form: Form
+    written: set[str]
+    """The buffers that hold something already, and so are added to."""
+    slices: Mapping[str, int]
+    """How many each buffer of a shared operand's partial has."""
+
+    def kernels(self, name: str, domain: Domain, assignments: Sequence[Assignment]) -> Iterator[Kernel]:
+        """No two jobs of a kernel write the same number, so a span that several terms reach may take several."""
+        groups: dict[object, list[Assignment]] = {}
+        for number, assignment in enumerate(assignments):
+            term, at, _ = assignment
+            summable = (assignment.target, at, term.length(at), term.types) if isinstance(term, Mix) else number
+            groups.setdefault(summable, []).append(assignment)
+        # A buffer that the spans fill is written once. Any other starts as zeros.
+        sizes: dict[Storage, dict[Span, int]] = {}
+        for assignment in assignments:
+            sizes.setdefault(assignment.target.storage, {})[assignment.target.span] = assignment.size
+        fresh: set[Array] = set()
+        gaps = []
+        for storage, spans in sizes.items():
+            if storage.name not in self.written:
+                if sum(spans.values()) == (width := self.form[next(iter(spans)).operand].width):
+                    fresh.update(Array(storage, span) for span in spans)
+                else:
+                    gaps.append((storage, width))
+            self.written.add(storage.name)
+        if gaps:
+            yield clear(domain, gaps)
+        rounds: list[tuple[Split, list[Assignment], list[Job]]] = []
+        for group in groups.values():
+            first = group[0]
+            split, jobs = self._jobs(domain, group, first.target not in fresh)
+            fresh.discard(first.target)
+            after = max((n + 1 for n, (_, taken, _) in enumerate(rounds) if any(map(first.overlaps, taken))), default=0)
+            chosen = next((found for found in rounds[after:] if found[0] == split), None)
+            if chosen is None:
+                rounds.append(chosen := (split, [], []))
+            chosen[1].append(first)
+            chosen[2].extend(jobs)
+        for split, taken, jobs_of_round in rounds:
+            yield domain.kernel(name, split, jobs_of_round, frozenset(one.target.storage.name for one in taken))
+
+    def _jobs(self, domain: Domain, group: Sequence[Assignment], add: bool) -> tuple[Split, Iterator[Job]]:
+        (term, at, storages), target = group[0], group[0].target
+        width = self.form[target.span.operand].width
+        gathers = domain.index == EDGE and target.storage.index == domain.owner != EDGE
+        if self.form[target.span.operand].index not in (domain.index, SHARED) and not (gathers and _is_copy(term)):
+            raise ValueError(f"the partial by {target.span.operand} sums over edges; expected a plain copy to do that")
+        sliced = Split(slices=self.slices.get(target.storage.name, 1))
+        if isinstance(term, Spread):
+            wide, narrow = map(Array, storages, term.spans)
+            if term.pattern != "same":
+                return copied_rows(domain), (spreads.from_pairs if at else spreads.to_pairs)(
+                    domain, term, wide, narrow, add
+                )
+            source = wide if at else narrow
+            if target.storage.index == SHARED:
+                return sliced, spreads.add_up(domain, target, source, term.components, width)
+            if gathers:
+                return copied_rows(domain), spreads.add_by_owner(domain, target, source, term.components)
+            return copied_rows(domain), spreads.copy(domain, target, source, term.components, add)
+        products = [self._product(assignment) for assignment in group]
+        blocked = products[0].shared or (term.types and not domain.tuning.warps)
+        rows = Split(domain.tuning.task_rows if blocked else 1)
+        if at != 1:
+            return rows, (mixes.to_right if at else mixes.to_left)(domain, products, add)
+        if products[0].shared:
+            return sliced, mixes.to_shared_matrix(domain, products, width)
+        return Split(slices=1) if term.types else rows, mixes.to_own_matrix(domain, products, add)
+
+    def _product(self, assignment: Assignment) -> mixes.Product:
+        term, _, storages = assignment
+        assert isinstance(term, Mix)
+        left, matrix, right = map(Array, storages, term.spans)
+        stride = self.form[matrix.span.operand].width // term.types if term.types else 0
+        return mixes.Product(left, matrix, right, term.components, term.types, stride)
+
+
+def _is_copy(term: Mix | Spread) -> bool:
+    return isinstance(term, Spread) and term.pattern == "same"
+
+
+def copied_rows(domain: Domain) -> Split:
+    return Split(1 if domain.tuning.warps else _COPIED_ROWS)
+
+
+def clear(domain: Domain, buffers: Sequence[tuple[Storage, int]]) -> Kernel:
+    """Zeros the start of each row of some buffers."""
+    return copy("clear", domain, [(storage, None, width) for storage, width in buffers])
+
+
+def copy(name: str, domain: Domain, moves: Sequence[tuple[Storage, Storage | None, int]]) -> Kernel:
+    """Takes (target, source, width)."""
+    jobs: list[Job] = []
+    for target, source, width in moves:
+        span = Span(target.name, 0, width)
+        jobs += spreads.copy(domain, Array(target, span), Array(source, span) if source else None, 1, False)
+    return domain.kernel(name, copied_rows(domain), jobs, frozenset(target.name for target, _, _ in moves))
