@@ -4,6 +4,7 @@ Only the names in `__all__` are public.
 """
 
 from . import workspace
+from ._contraction import SymmetricContraction
 from ._conv import conv, conv_vjp
 from ._explain import explain
 from ._graph import Graph
@@ -21,6 +22,7 @@ __all__ = [
     "Options",
     "Radial",
     "RadialTable",
+    "SymmetricContraction",
     "TensorProduct",
     "conv",
     "conv_vjp",
@@ -33,3 +35,4 @@ __all__ = [
 
 # Pickles then name the public path, and private modules stay free to move.
 Graph.__module__ = Options.__module__ = Radial.__module__ = RadialTable.__module__ = TensorProduct.__module__ = __name__
+SymmetricContraction.__module__ = __name__
