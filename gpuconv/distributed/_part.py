@@ -1,0 +1,113 @@
+"""Part: the nodes that one process owns, the edges that end on them, and the rows that it sends and receives."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .._graph import Graph
+from ..interop import adopted, device_of, framework_of
+
+_FORMAT = 1
+_ARRAYS = ("nodes", "ghosts", "edges", "senders", "receivers")
+
+Indices = NDArray[np.int64]
+
+
+class Route(NamedTuple):
+    fingerprint: int
+    """Equal for the parts of one partition."""
+    rows: Indices
+    """The rows that other parts have as ghosts, part after part."""
+    sent: tuple[int, ...]
+    """How many of those go to each part."""
+    received: tuple[int, ...]
+    """How many ghosts each part owns."""
+
+
+class Part:
+    """One part of a graph. `partition` makes them. It can be pickled, and then opens with NumPy arrays.
+
+    Attributes:
+        index, num_parts: which part it is, and of how many.
+        nodes: the nodes that it owns, in ascending order. This and the next two are indices into the whole graph.
+        ghosts: the nodes of other parts that send to its own, ordered by part.
+        edges: the edges that its nodes receive, in ascending order.
+        senders: for each of `edges`, a row of `nodes` followed by `ghosts`.
+        receivers: for each of `edges`, a row of `nodes`.
+        graph: the `Graph` of `senders` and `receivers`.
+    """
+
+    index: int
+    num_parts: int
+    nodes: Any
+    ghosts: Any
+    edges: Any
+    senders: Any
+    receivers: Any
+    graph: Graph
+    _route: Route
+
+    def __init__(self, *arguments: object, **keywords: object) -> None:
+        raise TypeError("Part is called; expected gpuconv.distributed.partition(graph, num_parts, ...)")
+
+    def _fill(self, index: int, route: Route, arrays: Mapping[str, Any]) -> Part:
+        nodes = len(arrays["nodes"])
+        graph = Graph(
+            senders=arrays["senders"],
+            receivers=arrays["receivers"],
+            num_nodes=nodes,
+            num_senders=nodes + len(arrays["ghosts"]),
+        )
+        self.__dict__.update(arrays, index=index, num_parts=len(route.sent), graph=graph, _route=route)
+        return self
+
+    def _on_host(self) -> dict[str, Indices]:
+        place = framework_of(self.nodes) or device_of("part", self.nodes)
+        return {name: np.array(place.to_host(getattr(self, name)), np.int64) for name in _ARRAYS}
+
+    def to(self, *, like: Any) -> Part:
+        """The same part, with its graph and arrays in the library and on the device of `like`."""
+        if framework := framework_of(like):
+            moved = {name: framework.from_host(array, like) for name, array in self._on_host().items()}
+        else:
+            device = device_of("like", adopted("like", like))
+            with device.active():
+                moved = {name: device.from_host(array) for name, array in self._on_host().items()}
+        return part_of(self.index, self._route, moved)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        raise AttributeError(f"cannot set {name}: a Part is immutable")
+
+    def __delattr__(self, name: str) -> None:
+        raise AttributeError(f"cannot delete {name}: a Part is immutable")
+
+    def __repr__(self) -> str:
+        counts = f"{len(self.nodes)} nodes, {len(self.ghosts)} ghosts, {len(self.edges)} edges"
+        return f"Part({self.index} of {self.num_parts} | {counts})"
+
+    def __copy__(self) -> Part:
+        return self
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Part:
+        return self
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Indices are bytes, which torch's `weights_only` admits."""
+        arrays = self._on_host() | {"rows": self._route.rows}
+        stored = {name: bytearray(array.astype("<i8").tobytes()) for name, array in arrays.items()}
+        return {"format": _FORMAT, "index": self.index} | self._route._asdict() | stored
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if state["format"] != _FORMAT:
+            raise ValueError(f"the pickled Part has format {state['format']}; expected {_FORMAT}: upgrade gpuconv")
+        arrays = {name: np.frombuffer(state[name], "<i8").astype(np.int64) for name in (*_ARRAYS, "rows")}
+        route = Route(state["fingerprint"], arrays.pop("rows"), state["sent"], state["received"])
+        self._fill(state["index"], route, arrays)
+
+
+def part_of(index: int, route: Route, arrays: Mapping[str, Any]) -> Part:
+    return Part.__new__(Part)._fill(index, route, arrays)

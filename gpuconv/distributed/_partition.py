@@ -1,0 +1,133 @@
+"""Splits a graph into Parts, on the host."""
+
+from __future__ import annotations
+
+import hashlib
+import reprlib
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .._arguments import instance, integer
+from .._edges import _flags, _on_host
+from .._graph import Graph
+from ..interop import framework_of, type_name
+from . import _bisection
+from ._part import Indices, Part, Route, part_of
+
+_MOST_PARTS = 1 << 14
+
+
+def partition(
+    graph: Graph,
+    num_parts: int,
+    *,
+    positions: Any = None,
+    cell: Any = None,
+    periodic: Any = None,
+    assignment: Any = None,
+) -> tuple[Part, ...]:
+    """Give each node to one part, and each edge to the part of its receiver. A dropped edge is in no part.
+
+    Args:
+        graph: of any library, with as many senders as nodes.
+        num_parts: some may come out empty.
+        positions: (num_nodes, 3), to cut space into boxes with equally many edges and few ghosts.
+        cell: (3, 3), with a lattice vector in each row. Positions need not lie inside it.
+        periodic: one flag or three; by default, whether there is a cell.
+        assignment: in place of `positions`, (num_nodes,) integers: the part of each node.
+
+    Returns:
+        The parts, with NumPy arrays. The same arguments give the same parts.
+
+    >>> ring = Graph(senders=np.array([1, 2, 3, 0]), receivers=np.arange(4), num_nodes=4)
+    >>> partition(ring, 2, assignment=[0, 0, 1, 1])[0]
+    Part(0 of 2 | 2 nodes, 1 ghosts, 2 edges)
+    """
+    whole = instance("graph", graph, Graph)._host_arguments()
+    count, num_parts = graph.num_nodes, integer("num_parts", num_parts, 1, _MOST_PARTS)
+    if graph.num_senders != count:
+        raise ValueError(f"graph has {graph.num_senders} senders; expected {count}, one for each of its nodes")
+    if (positions is None) == (assignment is None):
+        came = "both missing" if positions is None else "both given"
+        raise TypeError(f"positions and assignment are {came}; expected exactly one of them")
+    edges = np.flatnonzero(whole["senders"] >= 0)
+    senders, receivers = whole["senders"][edges], whole["receivers"][edges]
+    if assignment is None:
+        owners = _bisection.assign(_places(positions, cell, periodic, count), senders, receivers, num_parts)
+    elif cell is not None or periodic is not None:
+        raise TypeError(f"{'periodic' if cell is None else 'cell'} is given; expected None, as there is an assignment")
+    else:
+        owners = _owners(assignment, count, num_parts)
+    return _parts(owners, num_parts, edges, senders, receivers)
+
+
+def _places(positions: Any, cell: Any, periodic: Any, count: int) -> NDArray[np.float64]:
+    positions, lattice = _on_host("positions", positions), np.zeros((3, 3)) if cell is None else _on_host("cell", cell)
+    flags = _flags(cell is not None if periodic is None else periodic)
+    for name, array, shape in (("positions", positions, (count, 3)), ("cell", lattice, (3, 3))):
+        if array.shape != shape:
+            raise ValueError(f"{name} has shape {array.shape}; expected {shape}")
+        if not np.isfinite(array).all():
+            raise ValueError(f"{name} holds NaN or infinity; expected finite numbers")
+    if any(flags) and np.linalg.matrix_rank(lattice[flags]) < sum(flags):
+        came = None if cell is None else lattice.tolist()
+        raise ValueError(f"cell is {came}; expected independent vectors along the periodic axes, {flags}")
+    return _bisection.coordinates(positions, lattice, flags)
+
+
+def _owners(assignment: Any, count: int, num_parts: int) -> Indices:
+    values = _on_host("assignment", assignment)
+    framework = framework_of(assignment)
+    listed = assignment if hasattr(assignment, "dtype") else np.asarray(assignment)
+    dtype = framework.dtype_name(assignment) if framework else str(listed.dtype)
+    if values.size and not dtype.startswith(("int", "uint")):
+        raise TypeError(f"assignment is a {type_name(assignment)} of {dtype}; expected integers")
+    if values.shape != (count,):
+        raise ValueError(f"assignment has shape {values.shape}; expected {(count,)}: the part of each node")
+    if (outside := np.flatnonzero((values < 0) | (values >= num_parts))).size:
+        came = reprlib.repr(int(values[outside[0]]))
+        raise IndexError(f"assignment[{outside[0]}] is {came}; expected 0 <= part < num_parts = {num_parts}")
+    return values.astype(np.int64)
+
+
+def _grouped(keys: NDArray[Any], count: int) -> list[Indices]:
+    """Where each of `count` keys occurs, in ascending order."""
+    # NumPy's stable sort of 16-bit keys takes linear time.
+    order = np.argsort(keys.astype(np.uint16), kind="stable")
+    return np.split(order, np.cumsum(np.bincount(keys, minlength=count))[:-1])
+
+
+def _parts(
+    owners: Indices, num_parts: int, edges: Indices, senders: NDArray[Any], receivers: NDArray[Any]
+) -> tuple[Part, ...]:
+    nodes, own_rows = _grouped(owners, num_parts), np.empty(len(owners), np.int64)
+    for own in nodes:
+        own_rows[own] = np.arange(len(own))
+    digest = hashlib.sha256(owners.astype("<i8").tobytes())
+    ghost_rows, arrays = np.empty(len(owners), np.int64), []
+    for index, chosen in enumerate(_grouped(owners[receivers], num_parts)):
+        sending = senders[chosen]
+        foreign = owners[sending] != index
+        ghosts = np.unique(sending[foreign]).astype(np.int64)
+        ghosts = ghosts[np.argsort(owners[ghosts], kind="stable")]
+        ghost_rows[ghosts] = len(nodes[index]) + np.arange(len(ghosts))
+        digest.update(np.append(ghosts, -1).astype("<i8").tobytes())
+        local = {
+            "senders": np.where(foreign, ghost_rows[sending], own_rows[sending]),
+            "receivers": own_rows[receivers[chosen]],
+        }
+        arrays.append({"nodes": nodes[index], "ghosts": ghosts, "edges": edges[chosen], **local})
+    fingerprint = int.from_bytes(digest.digest()[:7], "little")
+    ghosts = np.concatenate([part["ghosts"] for part in arrays])
+    takers = np.repeat(np.arange(num_parts), [len(part["ghosts"]) for part in arrays])
+
+    def counts(parts: Indices) -> tuple[int, ...]:
+        return tuple(np.bincount(parts, minlength=num_parts).tolist())
+
+    routes = [
+        Route(fingerprint, own_rows[ghosts[lent]], counts(takers[lent]), counts(owners[part["ghosts"]]))
+        for part, lent in zip(arrays, _grouped(owners[ghosts], num_parts), strict=True)
+    ]
+    return tuple(map(part_of, range(num_parts), routes, arrays))
