@@ -83,7 +83,9 @@ def _add_partial(term: Term, at: int, target: Rows, known: Mapping[str, Rows], t
 
     where = columns(at, target.shape[1])
     if isinstance(term, Mix):
-        if at == 1:
+        if at == 1 and len(target) == len(where) == 1:
+            value = np.tensordot(read(0), read(2), ([0, 2], [0, 2]))[None]
+        elif at == 1:
             value = read(0) @ read(2).swapaxes(1, 2)
         else:
             value = read(1) @ read(2) if at == 0 else read(1).swapaxes(1, 2) @ read(0)

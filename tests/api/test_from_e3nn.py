@@ -9,7 +9,7 @@ import gpuconv
 from gpuconv._bench.problems import problem
 from gpuconv.interop import named_device
 
-from ..oracle import assert_matches, e3nn_module, module_of, random_product, sample
+from ..oracle import assert_matches, e3nn_module, module_of, random_product, sample, module_of, random_mixture, sample
 
 PATHS = [(0, 1, 0, "uvu", True), (1, 0, 0, "uvu", True, 0.3), (0, 1, 1, "uvu", True), (1, 1, 1, "uvu", True)]
 ARGUMENTS = "3x1e+3x2e", "1e+2x2e", "3x2e+3x3e", PATHS
@@ -65,8 +65,16 @@ def test_damaged_coefficients_are_refused(damage):
 def test_other_modules_are_refused():
     with pytest.raises(TypeError, match=r"module has type torch.*Linear; expected an e3nn\.o3\.TensorProduct"):
         gpuconv.TensorProduct.from_e3nn(torch.nn.Linear(2, 2))
-    with pytest.raises(NotImplementedError, match="module has shared_weights=True"):
-        gpuconv.TensorProduct.from_e3nn(o3.TensorProduct(*ARGUMENTS))
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_every_mode_and_option(seed):
+    tp = random_mixture(seed)
+    case, converted = sample(tp), gpuconv.TensorProduct.from_e3nn(module_of(tp))
+    assert converted.shared_weights == tp.shared_weights
+    z = converted(case.x[case.senders], case.y, case.w)
+    right = module_of(tp)(*map(torch.tensor, (case.x[case.senders], case.y, case.w))).numpy()
+    np.testing.assert_allclose(z, right, rtol=0, atol=1e-12 * np.abs(right).max())
 
 
 def test_normalised_instructions_are_not_normalised_again():

@@ -13,6 +13,7 @@ import pytest
 
 import gpuconv
 from gpuconv._lowering import OWNERS
+from gpuconv._lowering import ARRAY
 from gpuconv._traced import operations
 from gpuconv.interop import cupy
 from gpuconv.interop.jax import abi, targets
@@ -23,7 +24,7 @@ from .reference import CASE, TP, arrays, assert_close, conv, graph_of, launches
 
 CODES = {name: code for code, name in abi.DTYPES.items()}
 CONTEXT, ERROR = 0xC0, 0xE0
-BACKWARD = operations(TP._product, tuple("xyw"), True, gpuconv.Options()._key)[0][0]
+BACKWARD = operations(TP._product, tuple("xyw"), ARRAY, True, gpuconv.Options()._key)[0][0]
 
 
 def test_the_structs_match_the_header(tmp_path):

@@ -23,7 +23,7 @@ def random_plan(random):
 
     def launch(at):
         near = {f"b{n}" for n in random.normal(at * len(buffers), 3, size=3).astype(int)}
-        return Launch("kernel", "node", 1, Parameters(tuple(near), (), (), ()), 1, False, False)
+        return Launch("kernel", "node", 1, Parameters(tuple(near), (), (), ()), 1, False, False, 1)
 
     places = np.linspace(0, 1, random.integers(2, 25))
     work = [EachTile((launch(at), launch(at))) if random.random() < 0.2 else launch(at) for at in places]

@@ -3,6 +3,7 @@
 import struct
 
 import cupy
+import numpy as np
 import pytest
 
 import gpuconv
@@ -14,7 +15,7 @@ from gpuconv.kernels.cuda.emit import emit
 from gpuconv.kernels.cuda.nvrtc import build
 from gpuconv.kernels.planner import make_plan
 
-from ..oracle import DTYPES, random_product
+from ..oracle import DTYPES, random_mixture, random_product
 
 ARCHITECTURES = ["sm_80", "sm_90"]
 
@@ -83,3 +84,35 @@ def test_a_stack_frame_and_a_spill_are_seen():
     }"""
     found = resources(source, "sm_90")
     assert found["indexed"].stack_bytes >= 1200 and found["crowded"].spill_bytes > 0
+
+
+@pytest.mark.parametrize("target", ARCHITECTURES)
+@pytest.mark.parametrize("name", ["mace-large", "sevennet-l3i5"])
+def test_second_derivatives(name, target):
+    assert_compiles(problems.problem(name), derivative=2, target=target)
+
+
+@pytest.mark.parametrize("target", ARCHITECTURES)
+def test_a_high_degree_in_float64_to_second_order(target):
+    assert_compiles(gpuconv.TensorProduct.channelwise("128x4e", "4e"), dtype="float64", derivative=2, target=target)
+
+
+@pytest.mark.parametrize("derivative", [0, 1, 2])
+@pytest.mark.parametrize("seed", range(6))
+def test_every_mode(seed, derivative):
+    dtype = (*DTYPES, "float16", "bfloat16")[(seed + derivative) % 4]
+    assert_compiles(random_mixture(seed), dtype=dtype, derivative=derivative, target=ARCHITECTURES[seed % 2])
+
+
+@pytest.mark.parametrize("derivative", [0, 1, 2])
+@pytest.mark.parametrize("kind", ["radial", "typed", "table", "atomics"])
+def test_weights_that_are_not_stored_and_atomics(kind, derivative):
+    tp = problems.problem("mace-large" if derivative < 2 else "sevennet-0")
+    hidden, matrix = np.zeros((0, 64)), np.zeros((2, 64, tp.weight_numel))
+    arguments = {
+        "radial": lambda: {"weights": gpuconv.Radial(hidden, matrix[0])},
+        "typed": lambda: {"weights": gpuconv.Radial(hidden, matrix, types=np.zeros(0, int))},
+        "table": lambda: {"weights": gpuconv.RadialTable.fit(lambda r: np.sin(r[:, None] + matrix[0, 0]), 5.0)},
+        "atomics": lambda: {"options": gpuconv.Options(deterministic=False)},
+    }[kind]()
+    assert_compiles(tp, derivative=derivative, target=ARCHITECTURES[derivative % 2], **arguments)
