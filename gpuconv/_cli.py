@@ -12,8 +12,9 @@ from pathlib import Path
 from . import __version__
 from ._arguments import choice
 from ._bench import problems, structures
-from ._bench.peers import PEERS
+from ._bench.peers import ADAPTERS, PEERS
 from ._bench.run import Settings, run
+from ._bench.studies import STUDIES
 from ._bench.table import render
 from ._bench.worker import OWN
 from ._check import check
@@ -45,7 +46,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="gpuconv", description="Fused convolutions for equivariant graph networks.")
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(required=True, metavar="{bench,explain,check}")
-    names = ", ".join(problems.supported())
+    names = ", ".join(problems.table())
 
     bench = commands.add_parser("bench", help="time a convolution beside its floor and the installed peers")
     bench.set_defaults(command=_bench)
@@ -63,6 +64,8 @@ def _parser() -> argparse.ArgumentParser:
     add("--threads", type=int, default=1, help="CPU threads for every contender (default: 1)")
     add("--peers", default="all", metavar="LIST", help=f"all (default), none, or some of {','.join(PEERS)}")
     add("--scaling", action="store_true", help="also run ten times as much silicon")
+    add("--frameworks", action="store_true", help="also call gpuconv from torch and jax, and time a force-loss step")
+    add("--study", action="append", metavar="NAME", help=f"{', '.join(STUDIES)}: run it in place of the contenders")
     add("--seconds", type=float, default=4.0, help="time spent timing each contender (default: 4)")
     add("--timeout", type=float, default=900.0, help="seconds after which a contender is stopped (default: 900)")
     add("--json", action="store_true", help="print the results as JSON")
@@ -93,11 +96,12 @@ def _parser() -> argparse.ArgumentParser:
 
 def _bench(arguments: argparse.Namespace) -> int:
     names = arguments.problem or [_DEFAULT_PROBLEM]
-    names = list(dict.fromkeys(n for name in names for n in (problems.supported() if name == "all" else [name])))
+    names = list(dict.fromkeys(n for name in names for n in (problems.table() if name == "all" else [name])))
     for name in names:
         problems.problem(name)
     listed = {"all": list(PEERS), "none": []}.get(arguments.peers, arguments.peers.split(","))
     peers = [choice("--peers", name.strip(), list(PEERS)) for name in dict.fromkeys(listed)]
+    studies = [choice("--study", name, list(STUDIES)) for name in dict.fromkeys(arguments.study or ())]
     Options(threads=arguments.threads)
     if not (0 <= arguments.seconds < arguments.timeout <= 1e6):
         raise ValueError(
@@ -117,11 +121,23 @@ def _bench(arguments: argparse.Namespace) -> int:
     if not len(neighbours.senders):
         raise ValueError(f"{neighbours.name} has no edges within --cutoff {arguments.cutoff:g}; expected some to time")
     settings = Settings(
-        names, peers, arguments.device, arguments.dtype, arguments.threads, arguments.seconds, arguments.timeout
+        names,
+        peers,
+        arguments.device,
+        arguments.dtype,
+        arguments.threads,
+        arguments.seconds,
+        arguments.timeout,
+        arguments.frameworks,
+        studies,
     )
     results = run(settings, neighbours, larger)
     print(json.dumps(results, indent=2) if arguments.json else render(results))
-    return int(any(found["contenders"][OWN]["status"] != "ok" for found in results["problems"].values()))
+    own = (OWN, *ADAPTERS, *STUDIES)
+    tables = [found.get("studies") or found["contenders"] for found in results["problems"].values()]
+    return int(
+        any(one["status"] in ("wrong", "failed") for table in tables for name, one in table.items() if name in own)
+    )
 
 
 def _explain(arguments: argparse.Namespace) -> int:

@@ -110,18 +110,18 @@ def _run(
     """`outs` has an entry for each of `wrt`, or for z."""
     product = instance("tp", tp, TensorProduct)._product
     weights = unpack(product, w)
-    inputs, wanted = {"x": x, "y": y, **weights.arrays}, weights.wanted(wrt)
+    inputs = {"x": x, "y": y, **weights.arrays}
+    given = {} if outs is None else _named_outs(wrt, outs, weights)
     if dz:
-        inputs["dz"] = dz[0]
-        if not wanted:
+        inputs["dz"], wrt = dz[0], wrt[:-1] if w is None and "w" in wrt else wrt
+        if not wrt:
             return []
     framework = None if type(x) is np.ndarray else framework_of(x)
     if framework is None:
-        given = {} if outs is None else _named_outs(wrt, outs, weights)
         return _dispatch.run(product, wrt, inputs, weights, graph, given, stream, options)
     if stream is not None:
         raise TypeError(f"stream is given; expected None, as calls run on the stream that {framework.NAME} is using")
-    if any(out is not None for out in outs or ()):
+    if given:
         raise TypeError(f"out is given; expected None, as {framework.NAME} allocates the results")
     return _traced.convolve(framework, product, wrt, inputs, weights, instance("graph", graph, Graph), options)
 

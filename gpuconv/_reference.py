@@ -17,7 +17,10 @@ TOLERANCES = {"float32": 2e-6, "float64": 1e-12}
 
 
 class Reference:
-    """The right z, dx, dy and dw on some rows: those of `nodes`, and of every edge that touches one."""
+    """The right z, dx, dy and dw on some rows: those of `nodes`, and of every edge that touches one.
+
+    Shared weights need all nodes.
+    """
 
     def __init__(
         self,
@@ -41,12 +44,17 @@ class Reference:
         self._form = forward_form(tp._product)
         results = evaluate(self._form, values, indices, counts)
         results |= evaluate(backward_form(tp._product, ("x", "y", "w")), values, indices, counts)
-        self.rows = {"z": nodes, "x": nodes, "y": edges, "w": edges}
-        self._expected = results | {name: results[name][np.searchsorted(touched, nodes)] for name in "zx"}
+        self.rows = {
+            "z": nodes,
+            "x": nodes,
+            "y": edges,
+            "w": np.arange(tp.weight_numel) if tp.shared_weights else edges,
+        }
+        self.expected = results | {name: results[name][np.searchsorted(touched, nodes)] for name in "zx"}
 
     def error(self, results: Mapping[str, NDArray[Any]]) -> float:
         """The worst error of any segment, over that segment's largest value. `results` hold `rows` only."""
-        return max(_worst(self._form[name], result, self._expected[name]) for name, result in results.items())
+        return max(_worst(self._form[name], np.atleast_2d(rows), self.expected[name]) for name, rows in results.items())
 
 
 def _worst(operand: Operand, result: NDArray[Any], expected: NDArray[Any]) -> float:

@@ -106,7 +106,7 @@ def _members(term: Spread) -> NDArray[np.intp]:
     if term.pattern == "same":
         return np.arange(term.spans[0].channels)
     pairs = np.triu_indices(term.sides[0], 1) if term.triangular else np.indices(term.sides).reshape(2, -1)
-    return np.asarray(pairs[term.pattern == "second"])
+    return np.asarray(pairs[int(term.pattern == "second")])
 
 
 def _spline(term: Spline, order: int, table: Rows, lengths: Rows) -> Rows:

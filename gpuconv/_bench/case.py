@@ -23,10 +23,16 @@ class Case:
     problem: str
     neighbours: Neighbours
     dtype: str
+    channels: int | None = None
+    """In place of the problem's own multiplicities of x and z."""
 
     @cached_property
     def tp(self) -> TensorProduct:
-        return problem(self.problem)
+        tp = problem(self.problem)
+        if self.channels is None:
+            return tp
+        in1, out = ([(self.channels, term.ir) for term in irreps] for irreps in (tp.irreps_in1, tp.irreps_out))
+        return TensorProduct(in1, tp.irreps_in2, out, tp.instructions, shared_weights=tp.shared_weights)
 
     @property
     def nodes(self) -> int:
@@ -46,4 +52,6 @@ class Case:
     def reference(self) -> Reference:
         senders, receivers = self.neighbours.senders, self.neighbours.receivers
         nodes = np.unique(receivers[np.linspace(0, self.edges - 1, _CHECKED_NODES).astype(int)])
+        # A shared gradient sums over every edge.
+        nodes = np.arange(self.nodes) if self.tp.shared_weights else nodes
         return Reference(self.tp, self.inputs, senders, receivers, nodes)

@@ -1,17 +1,24 @@
-"""Measures a peer through torch or jax."""
+"""Measures a peer, or gpuconv's own adapter, through torch or jax.
+
+A *step* is that of a force loss: the forward pass, its backward pass, and the backward pass of that. Its cotangents are
+x, y and w themselves, so by linearity it has to give three times z, and twice each gradient.
+"""
 
 from __future__ import annotations
 
 import importlib.metadata
 from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from .._irreps import Irreps
+from ..interop import named_device
 from . import meters
 from .case import Case
+from .own import Calls
 from .peers import Peer, load
 
 # Peers sum in other orders, and some in TF32. This only has to tell a wrong result from a right one.
@@ -21,25 +28,38 @@ _TOLERANCE = 5e-3
 class _Harness(NamedTuple):
     forward: meters.Job
     both: meters.Job
+    step: meters.Job
     rows_on_host: Callable[[Any, NDArray[Any]], NDArray[Any]]
-    peak: Callable[[], int | None]
+    peak: Callable[[str], int]
+    """On CUDA, of "both" or of "step"."""
 
 
-def measure(peer: Peer, case: Case, device: str, threads: int, budget: float) -> dict[str, Any]:
+def measure(peer: Peer, case: Case, device: str, threads: int, budget: float, training: bool) -> dict[str, Any]:
     irreps = {"x": case.tp.irreps_in1, "z": case.tp.irreps_out} if peer.ir_mul else {}
     inputs = [a[:, _ir_mul(irreps[n[-1]])].copy() if n[-1] in irreps else a for n, a in case.inputs.items()]
     harness = (_torch if peer.framework == "torch" else _jax)(peer, case, inputs, device, threads)
-    rows = case.reference.rows
-    results = {n: harness.rows_on_host(result, rows[n]) for n, result in zip("zxyw", harness.both(), strict=True)}
-    error = case.reference.error(results | {n: results[n][:, np.argsort(_ir_mul(irreps[n]))] for n in irreps})
-    times = meters.medians({"forward": harness.forward, "both": harness.both}, budget)
-    return {
-        "status": "ok" if error <= _TOLERANCE else "wrong",
-        "version": importlib.metadata.version(peer.package),
-        "error": error,
-        **times,
-        "peak_bytes": harness.peak() if device == "cuda" else meters.host_peak(harness.both),
-    }
+
+    def checked(job: meters.Job, factors: Sequence[int]) -> dict[str, Any]:
+        found = zip("zxyw", job(), factors, strict=True)
+        results = {n: harness.rows_on_host(result, case.reference.rows[n]) / factor for n, result, factor in found}
+        error = case.reference.error(results | {n: results[n][:, np.argsort(_ir_mul(irreps[n]))] for n in irreps})
+        return {"status": "ok" if error <= _TOLERANCE else "wrong", "error": error}
+
+    def peak(name: str) -> int | None:
+        return harness.peak(name) if device == "cuda" else meters.host_peak(getattr(harness, name))
+
+    result = checked(harness.both, (1, 1, 1, 1)) | {"version": importlib.metadata.version(peer.package)}
+    jobs = {"forward": harness.forward, "both": harness.both}
+    if peer.package == "gpuconv":
+        jobs["plain_arrays"] = Calls(case, named_device(device), threads).both
+    result |= meters.medians(jobs, budget) | {"peak_bytes": peak("both")}
+    if training:
+        try:
+            step = checked(harness.step, (3, 2, 2, 2))
+        except RuntimeError as error:  # torch.compile has no double backward.
+            return result | {"step": {"status": "failed", "reason": str(error).strip().splitlines()[0]}}
+        result["step"] = step | meters.medians({"seconds": harness.step}, budget) | {"peak_bytes": peak("step")}
+    return result
 
 
 def _ir_mul(irreps: Irreps) -> NDArray[np.intp]:
@@ -70,13 +90,18 @@ def _torch(peer: Peer, case: Case, inputs: Sequence[NDArray[Any]], device: str, 
         z = convolve(*leaves, senders, receivers)
         return finished((z.detach(), *torch.autograd.grad(z, leaves, dz)))
 
-    def peak() -> int:
+    def step() -> Any:
+        seed = dz.detach().requires_grad_()
+        first = torch.autograd.grad(convolve(*leaves, senders, receivers), leaves, seed, create_graph=True)
+        return finished(torch.autograd.grad(first, (seed, *leaves), (x, y, w)))
+
+    def peak(name: str) -> int:
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
-        both()
+        (both if name == "both" else step)()
         return int(torch.cuda.max_memory_allocated() - before)
 
-    return _Harness(forward, both, lambda result, rows: result[torch.from_numpy(rows)].cpu().numpy(), peak)
+    return _Harness(forward, both, step, lambda result, rows: result[torch.from_numpy(rows)].cpu().numpy(), peak)
 
 
 def _jax(peer: Peer, case: Case, inputs: Sequence[NDArray[Any]], device: str, threads: int) -> _Harness:
@@ -91,11 +116,25 @@ def _jax(peer: Peer, case: Case, inputs: Sequence[NDArray[Any]], device: str, th
         z, pull_back = jax.vjp(lambda x, y, w: convolve(x, y, w, *edges), x, y, w)
         return z, *pull_back(dz)
 
-    forward = jax.jit(convolve).lower(x, y, w, *edges).compile()
-    both = jax.jit(with_gradients).lower(x, y, w, dz, *edges).compile()
-    return _Harness(
-        lambda: jax.block_until_ready(forward(x, y, w, *edges)),
-        lambda: jax.block_until_ready(both(x, y, w, dz, *edges)),
-        lambda result, rows: np.asarray(result[rows]),
-        lambda: int(both.memory_analysis().temp_size_in_bytes + both.memory_analysis().output_size_in_bytes),
-    )
+    def step(x: Any, y: Any, w: Any, dz: Any, cotangents: Any, *edges: Any) -> Any:
+        *gradients, by_dz = jax.vjp(lambda *given: with_gradients(*given, *edges)[1:], x, y, w, dz)[1](cotangents)
+        return by_dz, *gradients
+
+    calls = {
+        "forward": (convolve, (x, y, w, *edges)),
+        "both": (with_gradients, (x, y, w, dz, *edges)),
+        "step": (step, (x, y, w, dz, (x, y, w), *edges)),
+    }
+
+    @cache
+    def compiled(name: str) -> Any:
+        return jax.jit(calls[name][0]).lower(*calls[name][1]).compile()
+
+    def job(name: str) -> meters.Job:
+        return lambda: jax.block_until_ready(compiled(name)(*calls[name][1]))
+
+    def peak(name: str) -> int:
+        sizes = compiled(name).memory_analysis()
+        return int(sizes.temp_size_in_bytes + sizes.output_size_in_bytes)
+
+    return _Harness(job("forward"), job("both"), job("step"), lambda result, rows: np.asarray(result[rows]), peak)

@@ -1,4 +1,4 @@
-"""Clocks and memory gauges."""
+"""Clocks, memory gauges, and checks of results."""
 
 from __future__ import annotations
 
@@ -12,8 +12,26 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
+from .._reference import TOLERANCES
+
 Job = Callable[[], Any]
 """Returns only when its work is done."""
+
+
+Rows = dict[str, dict[str, float | None]]
+"""The figures of a study, by variant and then by column."""
+
+
+def error(result: NDArray[Any], expected: NDArray[Any]) -> float:
+    return float(np.abs(result - expected).max() / np.abs(expected).max())
+
+
+def expect_close(what: str, found: float, dtype: str, tolerance: float = 0) -> None:
+    if not found <= (most := tolerance or TOLERANCES[dtype]):
+        raise RuntimeError(f"{what} gives a wrong result: its error is {found:.1e}; expected at most {most:.0e}")
 
 
 def seconds(job: Job) -> float:
@@ -48,6 +66,10 @@ def host_peak(job: Job) -> int | None:
         return None
     job()
     return max(0, _status("VmHWM") - before)
+
+
+def most_resident() -> int:
+    return _status("VmHWM")
 
 
 def _status(field: str) -> int:

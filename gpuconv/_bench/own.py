@@ -113,7 +113,8 @@ def measure(case: Case, device: Device, threads: int, budget: float, larger: Cas
     calls = Calls(case, device, threads)
     first = {"forward": meters.seconds(calls.forward), "backward": meters.seconds(calls.backward)}
     error, peak = calls.error(), calls.peak()
-    floor = Floor(device, calls.w, threads, _MATRIX_SIZES["cpu" if on_cpu else "cuda"])
+    stream = device.from_host(np.ones((case.edges, 2048), case.dtype)) if case.tp.shared_weights else calls.w
+    floor = Floor(device, stream, threads, _MATRIX_SIZES["cpu" if on_cpu else "cuda"])
     jobs = {"forward": calls.forward, "backward": calls.backward, "both": calls.both, "graph": calls.sort, **floor.jobs}
     more_threads = min(2 * threads, available_cores()) if on_cpu else threads
     if more_threads > threads:
@@ -131,7 +132,9 @@ def measure(case: Case, device: Device, threads: int, budget: float, larger: Cas
         **{name: times[name] for name in ("forward", "backward", "both", "graph")},
         "first_call": first,
         "peak_bytes": peak,
-        "extra_over_w": None if peak is None else max(0, peak - outputs) / (calls.w.size * itemsize),
+        "extra_over_w": None
+        if peak is None or case.tp.shared_weights
+        else max(0, peak - outputs) / (calls.w.size * itemsize),
         "floor": {name: floor.seconds(times, form, counts, itemsize) for name, form in forms.items()},
     }
     if more_threads > threads:

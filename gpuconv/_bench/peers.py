@@ -13,6 +13,8 @@ from typing import Any
 import numpy as np
 
 from .._coefficients import coefficients
+from .._conv import conv
+from .._graph import Graph
 from .._tensor_product import TensorProduct
 from .case import Case
 
@@ -41,7 +43,10 @@ def _arguments(tp: TensorProduct) -> tuple[str, str, str, list[tuple[Any, ...]]]
 
 
 def _e3nn(case: Case, device: str, compiled: bool) -> Convolution:
-    module = load("e3nn.o3").TensorProduct(*_arguments(case.tp), shared_weights=False).to(device)
+    module = load("e3nn.o3").TensorProduct(
+        *_arguments(case.tp), shared_weights=case.tp.shared_weights, internal_weights=False
+    )
+    module.to(device)
 
     def convolve(x: Any, y: Any, w: Any, senders: Any, receivers: Any) -> Any:
         messages = module(x.index_select(0, senders), y, w)
@@ -63,7 +68,7 @@ def _e3nn_jax(case: Case, device: str) -> Convolution:
         return product.left_right(w, e3nn.IrrepsArray(product.irreps_in1, x), e3nn.IrrepsArray(product.irreps_in2, y))
 
     def convolve(x: Any, y: Any, w: Any, senders: Any, receivers: Any) -> Any:
-        messages = jax.vmap(message)(x[senders], y, w)
+        messages = jax.vmap(message, (0, 0, None if case.tp.shared_weights else 0))(x[senders], y, w)
         return e3nn.scatter_sum(messages, dst=receivers, output_size=len(x)).array
 
     return convolve
@@ -72,7 +77,8 @@ def _e3nn_jax(case: Case, device: str) -> Convolution:
 def _polynomial(tp: TensorProduct, device: str) -> Any:
     """cuEquivariance's descriptor, with operands w, x, y and z. Its CUDA kernel wants one uniform width."""
     cue = load("cuequivariance")
-    descriptor = cue.SegmentedTensorProduct.from_subscripts("u,iu,j,ku+ijk")
+    dense = _is_dense(tp)
+    descriptor = cue.SegmentedTensorProduct.from_subscripts("uw,iu,j,kw+ijk" if dense else "u,iu,j,ku+ijk")
     for operand, irreps in ((1, tp.irreps_in1), (2, tp.irreps_in2), (3, tp.irreps_out)):
         for mul, irrep in irreps:
             descriptor.add_segment(operand, (irrep.dim,) if operand == 2 else (irrep.dim, mul))
@@ -81,16 +87,20 @@ def _polynomial(tp: TensorProduct, device: str) -> Any:
         table = np.zeros([irrep.dim for irrep in irreps_used])
         for key, value in coefficients(*(irrep.l for irrep in irreps_used)):
             table[key] = value * scale
-        descriptor.add_path(None, *path[:3], c=table, dims={"u": tp.irreps_in1[path.i_in1].mul})
-    if device == "cuda":
+        descriptor.add_path(None, *path[:3], c=table)
+    if device == "cuda" and not dense:
         descriptor = descriptor.flatten_coefficient_modes().split_mode(
             "u", math.gcd(*(mul for mul, _ in tp.irreps_in1))
         )
     return cue.SegmentedPolynomial.eval_last_operand(descriptor)
 
 
-def _method(device: str) -> str:
-    return "uniform_1d" if device == "cuda" else "naive"
+def _is_dense(tp: TensorProduct) -> bool:
+    return tp.instructions[0].connection_mode == "uvw"
+
+
+def _method(tp: TensorProduct, device: str, for_dense: str) -> str:
+    return "naive" if device != "cuda" else for_dense if _is_dense(tp) else "uniform_1d"
 
 
 def _cuequivariance_jax(case: Case, device: str) -> Convolution:
@@ -98,21 +108,31 @@ def _cuequivariance_jax(case: Case, device: str) -> Convolution:
     result = load("jax").ShapeDtypeStruct((case.nodes, case.tp.irreps_out.dim), case.dtype)
 
     def convolve(x: Any, y: Any, w: Any, senders: Any, receivers: Any) -> Any:
-        return evaluate(polynomial, [w, x, y], [result], [None, senders, None, receivers], method=_method(device))[0]
+        inputs, indices = [w.reshape(-1, w.shape[-1]), x, y], [None, senders, None, receivers]
+        return evaluate(polynomial, inputs, [result], indices, method=_method(case.tp, device, "naive"))[0]
 
     return convolve
 
 
 def _cuequivariance_torch(case: Case, device: str) -> Convolution:
-    module = load("cuequivariance_torch").SegmentedPolynomial(_polynomial(case.tp, device), method=_method(device))
+    module = load("cuequivariance_torch").SegmentedPolynomial(
+        _polynomial(case.tp, device), method=_method(case.tp, device, "fused_tp")
+    )
     module.to(device)
-    return lambda x, y, w, senders, receivers: module([w, x, y], {1: senders}, {0: x}, {0: receivers})[0]
+    return lambda x, y, w, senders, receivers: module(
+        [w.reshape(-1, w.shape[-1]), x, y], {1: senders}, {0: x}, {0: receivers}
+    )[0]
 
 
 def _openequivariance(case: Case, device: str) -> Convolution:
     oeq, dtype = load("openequivariance"), np.dtype(case.dtype).type
     *irreps, instructions = _arguments(case.tp)
-    options = {"shared_weights": False, "internal_weights": False, "irrep_dtype": dtype, "weight_dtype": dtype}
+    options = {
+        "shared_weights": case.tp.shared_weights,
+        "internal_weights": False,
+        "irrep_dtype": dtype,
+        "weight_dtype": dtype,
+    }
     module = oeq.TensorProductConv(
         oeq.TPProblem(*map(oeq.Irreps, irreps), instructions, **options), deterministic=False
     )
@@ -127,3 +147,14 @@ PEERS = {
     "cuequivariance-torch": Peer("torch", "cuequivariance_torch", _cuequivariance_torch, ir_mul=True),
     "openequivariance": Peer("torch", "openequivariance", _openequivariance, cuda_only=True),
 }
+
+
+def _adapter(case: Case, device: str, framework: str) -> Convolution:
+    """gpuconv itself. As in a model, whose layers share it, the Graph is built beforehand."""
+    like = load("torch").empty(0, device=device) if framework == "torch" else load("jax.numpy").zeros(0)
+    edges = case.neighbours
+    graph = Graph(senders=edges.senders, receivers=edges.receivers, num_nodes=case.nodes).to(like=like)
+    return lambda x, y, w, senders, receivers: conv(case.tp, x, y, w, graph)
+
+
+ADAPTERS = {f"gpuconv-{name}": Peer(name, "gpuconv", partial(_adapter, framework=name)) for name in ("torch", "jax")}

@@ -17,7 +17,7 @@ from tqdm import tqdm
 
 from .. import __version__
 from .case import Case
-from .peers import PEERS
+from .peers import ADAPTERS, PEERS
 from .structures import Neighbours
 from .worker import OWN, OWN_AGAIN, Task
 
@@ -31,13 +31,21 @@ class Settings:
     threads: int
     budget: float
     timeout: float
+    frameworks: bool = False
+    studies: Sequence[str] = ()
+    """If there are any, they take the place of the contenders."""
 
 
 def run(settings: Settings, neighbours: Neighbours, larger: Neighbours | None = None) -> dict[str, Any]:
     """The benchmark's results, as `--json` prints them."""
     results: dict[str, dict[str, Any]] = {problem: {} for problem in settings.problems}
-    absent = {name: reason for name in settings.peers if (reason := PEERS[name].unavailable(settings.device))}
-    turns = [(problem, name) for problem in results for name in (OWN, *settings.peers) if name not in absent]
+    others = (
+        {} if settings.studies else (ADAPTERS if settings.frameworks else {}) | {n: PEERS[n] for n in settings.peers}
+    )
+    absent = {name: reason for name, peer in others.items() if (reason := peer.unavailable(settings.device))}
+    turns = [
+        (problem, name) for problem in results for name in settings.studies or (OWN, *others) if name not in absent
+    ]
     with tqdm(turns, unit="run") as progress:
         for problem, name in progress:
             progress.set_description(f"{problem}: {name}")
@@ -49,6 +57,7 @@ def run(settings: Settings, neighbours: Neighbours, larger: Neighbours | None = 
                 settings.device,
                 settings.threads,
                 settings.budget,
+                settings.frameworks,
             )
             # A cache of its own, so that the first call really compiles.
             with tempfile.TemporaryDirectory() as cache:
@@ -69,7 +78,10 @@ def run(settings: Settings, neighbours: Neighbours, larger: Neighbours | None = 
         "device": settings.device,
         "dtype": settings.dtype,
         "threads": settings.threads,
-        "problems": {problem: {"contenders": found, **_ratios(found)} for problem, found in results.items()},
+        "problems": {
+            problem: {"studies": found} if settings.studies else {"contenders": found, **_ratios(found)}
+            for problem, found in results.items()
+        },
     }
 
 
@@ -102,7 +114,11 @@ def _ratios(contenders: dict[str, Any]) -> dict[str, Any]:
     right = {name: found for name, found in contenders.items() if found["status"] == "ok"}
     for found in right.values():
         found["over_floor"] = {name: found[name] / least for name, least in floor.items() if name in found}
-    del right[OWN]
+    steps = {name: found["step"] for name, found in right.items() if found.get("step", {}).get("status") == "ok"}
+    if times := [step["seconds"] for name, step in steps.items() if name in PEERS]:
+        for name in steps.keys() & ADAPTERS.keys():
+            steps[name]["speedup"] = min(times) / steps[name]["seconds"]
+    right = {name: found for name, found in right.items() if name in PEERS}
     fastest = {name: min(right, key=lambda peer: right[peer][name]) for name in ("forward", "both") if right}
     speedup = {name: {"peer": peer, "ratio": right[peer][name] / ours[name]} for name, peer in fastest.items()}
     return {"floor": floor, "speedup": speedup}

@@ -18,7 +18,7 @@ def render(results: dict[str, Any]) -> str:
         f"{structure['cutoff']:g} angstroms; {results['device']}, {results['dtype']}{threads}"
     ]
     for problem, found in results["problems"].items():
-        lines += ["", *_problem(problem, found)]
+        lines += _studies(problem, found["studies"]) if "studies" in found else ["", *_problem(problem, found)]
     return "\n".join(lines)
 
 
@@ -39,6 +39,33 @@ def _problem(problem: str, found: dict[str, Any]) -> Iterator[str]:
     if "floor" in found:
         yield f"  {'floor':<22}{_ms(found['floor']['forward']):>11}{_ms(found['floor']['both']):>22}"
         yield from (f"  {line}" for line in _details(found["contenders"][OWN], found["speedup"]))
+    yield from (f"  {line}" for name, result in found["contenders"].items() for line in _framework(name, result))
+
+
+def _framework(name: str, result: dict[str, Any]) -> Iterator[str]:
+    if result["status"] == "ok" and "plain_arrays" in result:
+        ratio = _times(result["both"] / result["plain_arrays"])
+        yield f"{name}: forward + backward takes {ratio} the time of plain arrays"
+    if (step := result.get("step")) and step["status"] != "ok":
+        yield f"{name}: force-loss step {step['status']}: {step.get('reason', step.get('error'))}"
+    elif step:
+        memory = "" if step["peak_bytes"] is None else f", {step['peak_bytes'] / 1e6:,.0f} MB"
+        speed = f", {_times(step['speedup'])} the speed of the fastest peer" if "speedup" in step else ""
+        yield f"{name}: force-loss step {_ms(step['seconds'])}{memory}{speed}"
+
+
+def _studies(problem: str, studies: dict[str, Any]) -> Iterator[str]:
+    for name, study in studies.items():
+        yield ""
+        if study["status"] != "ok":
+            yield f"{problem}, {name}: {study['status']}: {study['reason']}"
+            continue
+        yield f"{f'{problem}, {name}':<32}" + "".join(f"{column:>18}" for column in next(iter(study["rows"].values())))
+        for label, row in study["rows"].items():
+            cells = (
+                "" if value is None else f"{value:,.0f}" if value >= 100 else f"{value:.3g}" for value in row.values()
+            )
+            yield f"  {label:<30}" + "".join(f"{cell:>18}" for cell in cells)
 
 
 def _details(ours: dict[str, Any], speedups: dict[str, Any]) -> Iterator[str]:

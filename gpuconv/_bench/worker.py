@@ -16,7 +16,8 @@ from typing import Any
 from ..interop import named_device
 from . import frameworks, own
 from .case import Case
-from .peers import PEERS
+from .peers import ADAPTERS, PEERS
+from .studies import STUDIES
 
 OWN = "gpuconv"
 OWN_AGAIN = "gpuconv, with a warm disk cache"
@@ -30,9 +31,13 @@ class Task:
     device: str
     threads: int
     budget: float
+    training: bool = False
 
 
 def measure(task: Task) -> dict[str, Any]:
+    if task.contender in STUDIES:
+        with (device := named_device(task.device)).active():
+            return {"status": "ok", "rows": STUDIES[task.contender](task.case, device, task.threads, task.budget)}
     if task.contender in (OWN, OWN_AGAIN):
         device = named_device(task.device)
         with device.active():
@@ -42,7 +47,9 @@ def measure(task: Task) -> dict[str, Any]:
     if task.device == "cpu" and hasattr(os, "sched_setaffinity"):
         # XLA takes its thread count from nothing else.
         os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: task.threads])
-    return frameworks.measure(PEERS[task.contender], task.case, task.device, task.threads, task.budget)
+    return frameworks.measure(
+        (PEERS | ADAPTERS)[task.contender], task.case, task.device, task.threads, task.budget, task.training
+    )
 
 
 if __name__ == "__main__":

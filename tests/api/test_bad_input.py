@@ -81,7 +81,10 @@ REFUSALS = {
     ),
     "path weight of instructions[0] is nan": (ValueError, lambda: product(instructions=[(*PATH, np.nan)])),
     "instructions[0] takes 1o x 1o to 1o; expected one of [0e, 1e, 2e]": (ValueError, lambda: product(out="2x1o")),
-    "instructions[0] takes 2x1o x 1x1o to 3x0e by weighted 'uvu'; expected multiplicity 2": (ValueError, lambda: product(out="3x0e")),
+    "instructions[0] takes 2x1o x 1x1o to 3x0e by weighted 'uvu'; expected multiplicity 2": (
+        ValueError,
+        lambda: product(out="3x0e"),
+    ),
     "w has shape (1, 2); expected (2,): one vector of weight_numel, as tp has shared_weights": (
         ValueError,
         lambda: product(shared_weights=True)(np.ones(6), np.ones(3), np.ones((1, 2))),
@@ -114,7 +117,10 @@ REFUSALS = {
     "like has dtype int64; expected float16": (TypeError, lambda: gpuconv.precompile(small(), like=INDEX)),
     "threads is 0; expected an integer from 1 to 1024": (ValueError, lambda: Options(threads=0)),
     "vectors has shape (2,); expected (..., 3)": (ValueError, lambda: gpuconv.spherical_harmonics(1, np.ones(2))),
-    "vectors has dtype int64; expected float16, bfloat16, float32 or float64": (TypeError, lambda: gpuconv.spherical_harmonics(1, INDEX)),
+    "vectors has dtype int64; expected float16, bfloat16, float32 or float64": (
+        TypeError,
+        lambda: gpuconv.spherical_harmonics(1, INDEX),
+    ),
     "degrees[1] is -1": (ValueError, lambda: gpuconv.spherical_harmonics([0, -1], np.ones(3))),
     "degrees is '1x2o'; expected parities": (ValueError, lambda: gpuconv.spherical_harmonics("2o", np.ones(3))),
     "target is 'sm_90 -G'; expected 'cpu' or": (ValueError, lambda: explain(target="sm_90 -G")),

@@ -109,7 +109,7 @@ def test_measuring_on_each_device(device, monkeypatch):
         ("bench nanometres.xyz", "has 0.027 cubic angstroms for each atom"),
         ("bench broken.xyz --atoms 8", "expected none with --atoms"),
         ("bench --problem mace", "problem is 'mace'; expected one of 'mace-medium'"),
-        ("bench --problem tetris", "problem 'tetris' has 'uvw' paths"),
+        ("bench --study weights", "--study is 'weights'"),
         ("bench --peers e4nn", "--peers is 'e4nn'"),
         ("bench --atoms 100", "atoms is 100; expected a multiple of 8"),
         ("bench --cutoff 0.5", "no edges within --cutoff 0.5"),

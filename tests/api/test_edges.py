@@ -17,7 +17,9 @@ def test_edge_index(device):
     index, x = device.from_host(np.array([[0, 0, 2], [1, 2, 1]])), device.from_host(np.array([[1.0], [10], [100]]))
     for flow, right in (("source_to_target", [0, 101, 1]), ("target_to_source", [110, 0, 10])):
         graph = Graph.from_edge_index(index, num_nodes=3, flow=flow)
-        assert device.to_host(gpuconv.conv(SUM, x, device.from_host(np.ones((3, 1))), None, graph))[:, 0].tolist() == right
+        assert (
+            device.to_host(gpuconv.conv(SUM, x, device.from_host(np.ones((3, 1))), None, graph))[:, 0].tolist() == right
+        )
 
 
 @pytest.mark.parametrize("kind", ["csr_matrix", "csc_array", "coo_array", "lil_matrix", "dok_array"])
@@ -25,7 +27,9 @@ def test_a_sparse_matrix_multiplies_as_it_does_itself(kind):
     random = np.random.default_rng(0)
     dense, x = random.random((5, 8)) * (random.random((5, 8)) < 0.4), random.random((8, 1))
     matrix = getattr(importlib.import_module("scipy.sparse"), kind)(dense)
-    np.testing.assert_allclose(gpuconv.conv(SUM, x, matrix.tocoo().data[:, None], None, Graph.from_sparse(matrix)), dense @ x)
+    np.testing.assert_allclose(
+        gpuconv.conv(SUM, x, matrix.tocoo().data[:, None], None, Graph.from_sparse(matrix)), dense @ x
+    )
 
 
 CELL = np.array([[2.0, 0, 0], [0.9, 2.2, 0], [0.3, -0.5, 3.1]])
@@ -58,7 +62,11 @@ def test_vectors_have_gradients():
 @pytest.mark.parametrize(
     ("call", "error", "message"),
     [
-        (lambda: Graph.from_edge_index(np.zeros((5, 2), int), num_nodes=1), ValueError, r"edge_index has shape \(5, 2\)"),
+        (
+            lambda: Graph.from_edge_index(np.zeros((5, 2), int), num_nodes=1),
+            ValueError,
+            r"edge_index has shape \(5, 2\)",
+        ),
         (lambda: Graph.from_edge_index([[0], [0]], num_nodes=1), TypeError, "edge_index has type list"),
         (lambda: Graph.from_edge_index(np.zeros((2, 1), int), num_nodes=1, flow="up"), ValueError, "flow is 'up'"),
         (lambda: Graph.from_sparse(np.eye(2)), TypeError, "matrix has type numpy.ndarray; expected a SciPy"),

@@ -3,13 +3,12 @@
 import numpy as np
 import pytest
 import torch
-from e3nn import o3
 
 import gpuconv
 from gpuconv._bench.problems import problem
 from gpuconv.interop import named_device
 
-from ..oracle import assert_matches, e3nn_module, module_of, random_product, sample, module_of, random_mixture, sample
+from ..oracle import assert_matches, e3nn_module, module_of, random_mixture, random_product, sample
 
 PATHS = [(0, 1, 0, "uvu", True), (1, 0, 0, "uvu", True, 0.3), (0, 1, 1, "uvu", True), (1, 1, 1, "uvu", True)]
 ARGUMENTS = "3x1e+3x2e", "1e+2x2e", "3x2e+3x3e", PATHS

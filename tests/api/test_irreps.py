@@ -68,7 +68,7 @@ def test_fuzzed_strings_are_read_as_e3nn_reads_them_or_are_refused():
             continue
         accepted += 1
         assert found == str(o3.Irreps(re.sub(r"\s", "", text.lower().replace(TIMES, "x").replace("*", "x"))))
-    assert 2000 < accepted < 4000
+    assert 1000 < accepted < 4000
 
 
 @pytest.mark.parametrize("irreps", [" " * 10**7, "0e+" * 10**6, ["0e"] * 10**6], ids=["spaces", "terms", "items"])

@@ -127,7 +127,9 @@ def test_a_shared_gradient_has_the_same_bits_in_any_order_of_blocks(cuda):
 
 @pytest.mark.parametrize("shared", [False, True])
 def test_a_node_with_100000_edges(hardware, shared):
-    case = sample(TensorProduct.fully_connected("4x1o", "1o", "3x0e+2x1e", shared_weights=shared), nodes=2, edges=100_000)
+    case = sample(
+        TensorProduct.fully_connected("4x1o", "1o", "3x0e+2x1e", shared_weights=shared), nodes=2, edges=100_000
+    )
     case.receivers[:] = case.senders[:] = 0
     # Terms of one sign, as a sum that cancels has no relative accuracy.
     case = replace(case, **{name: np.abs(getattr(case, name)) for name in ("x", "y", "w", "dz")})

@@ -12,8 +12,7 @@ import numpy as np
 import pytest
 
 import gpuconv
-from gpuconv._lowering import OWNERS
-from gpuconv._lowering import ARRAY
+from gpuconv._lowering import ARRAY, OWNERS
 from gpuconv._traced import operations
 from gpuconv.interop import cupy
 from gpuconv.interop.jax import abi, targets

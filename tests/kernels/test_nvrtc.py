@@ -39,7 +39,7 @@ def assert_compiles(tp, **arguments):
 
 @pytest.mark.parametrize("target", ARCHITECTURES)
 @pytest.mark.parametrize("derivative", [0, 1])
-@pytest.mark.parametrize("name", problems.supported())
+@pytest.mark.parametrize("name", problems.table())
 def test_real_models(name, derivative, target):
     # test_explain.py has the other float32 ones.
     for dtype in DTYPES if name == "mace-medium" else ["float64"]:

@@ -1,0 +1,223 @@
+"""Studies of weights that are never stored, beside the explicit product `hidden @ matrix`."""
+
+from __future__ import annotations
+
+import importlib
+from dataclasses import replace
+from functools import cache, partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .. import workspace
+from .._conv import conv, conv_vjp
+from .._explain import explain
+from .._graph import Graph
+from .._harmonics import spherical_harmonics
+from .._options import Options
+from .._radial import Radial
+from .._reference import Reference, random_inputs
+from .._table import RadialTable
+from ..interop.device import Device
+from . import meters, structures
+from .case import Case
+from .meters import Rows
+
+_HIDDEN = 64
+_MEMORY_ATOMS, _LARGE_ATOMS = 4096, 100_000
+_START, _SMOOTH_SHARE = 1.0, 0.9
+# Sets how rough the network is: at this gain its table needs as many rows as those of SevenNet-0's layers.
+_GAIN = 2.0
+
+
+def _hidden(lengths: NDArray[np.float64], cutoff: float) -> NDArray[np.float64]:
+    """A random network of SevenNet-0's shape: Bessel functions, a cutoff with a kink in its slope, two SiLU layers."""
+    random, r, on = np.random.default_rng(0), lengths[:, None], _SMOOTH_SHARE * cutoff
+    switch = (cutoff**2 - r**2) ** 2 * (cutoff**2 + 2 * r**2 - 3 * on**2) / (cutoff**2 - on**2) ** 3
+    layer = np.sin(np.arange(1, 9) * np.pi * r / cutoff) / r * np.where(r < on, 1, switch)
+    for _ in range(2):
+        layer = _GAIN * layer @ random.standard_normal((layer.shape[1], _HIDDEN)) / np.sqrt(layer.shape[1])
+        layer = 1.679 * layer * (1 + np.tanh(layer / 2)) / 2
+    return layer
+
+
+@cache
+def _matrix(width: int) -> NDArray[np.float64]:
+    return np.random.default_rng(1).normal(0, _HIDDEN**-0.5, (_HIDDEN, width))
+
+
+@cache
+def _table(width: int, cutoff: float) -> RadialTable:
+    breaks = [_SMOOTH_SHARE * cutoff]
+    return RadialTable.fit(
+        lambda lengths: _hidden(lengths, cutoff) @ _matrix(width), cutoff, start=_START, breaks=breaks
+    )
+
+
+class _Layer:
+    """Forward and backward passes through one layer, with each kind of weights."""
+
+    def __init__(self, case: Case, device: Device, options: Options, with_hidden: bool = True) -> None:
+        self.case, self.device, self.options = case, device, options
+        edges, tp = case.neighbours, case.tp
+        given = random_inputs(tp, case.nodes, 0, case.dtype)
+        lengths = np.linalg.norm(edges.vectors, axis=1)
+        runs = np.array_split(edges.vectors, 1 + case.edges // 100_000)
+        y = np.concatenate([spherical_harmonics(tp.irreps_in2, run).astype(case.dtype) for run in runs])
+        hidden = _hidden(lengths[: None if with_hidden else 0], edges.cutoff)
+        arrays = given["x"], y, given["dz"], hidden, _matrix(tp.weight_numel), lengths
+        self.x, self.y, self.dz, self.hidden, self.matrix, self.lengths = (
+            device.from_host(array.astype(case.dtype, copy=False)) for array in arrays
+        )
+        senders, receivers = map(device.from_host, (edges.senders, edges.receivers))
+        self.graph = Graph(senders=senders, receivers=receivers, num_nodes=case.nodes)
+        # Our own pool, as fresh pages would slow the explicit product's BLAS alone.
+        self._weights = partial(device.empty, (case.edges, tp.weight_numel), case.dtype)
+
+    def _both(self, w: Any) -> tuple[Any, ...]:
+        arguments = self.case.tp, self.x, self.y, w, self.graph
+        results = conv(*arguments, options=self.options), *conv_vjp(*arguments, self.dz, options=self.options)
+        self.device.synchronize()
+        return results
+
+    def explicit(self, with_matrix: bool = True) -> tuple[Any, ...]:
+        *results, dw = self._both(self.device.namespace.matmul(self.hidden, self.matrix, out=self._weights()))
+        results += [dw @ self.matrix.T, *([self.hidden.T @ dw] if with_matrix else [])]
+        self.device.synchronize()
+        return tuple(results)
+
+    def radial(self) -> tuple[Any, ...]:
+        *results, dw = self._both(Radial(self.hidden, self.matrix))
+        return *results, dw.hidden, dw.matrix
+
+    def table(self) -> tuple[Any, ...]:
+        return self._both(_table(self.case.tp.weight_numel, self.case.neighbours.cutoff)(self.lengths))
+
+    def reordered(self) -> None:
+        """A bound on summing over edges first: just each node's hidden.T @ messages, and its two gradients."""
+        degree = self.case.edges // self.case.nodes
+        hidden, messages = self.hidden[:degree].T.copy(), self.dz[:degree]
+        sums = hidden @ messages
+        for _ in range(3 * self.case.nodes - 1):
+            self.device.namespace.matmul(hidden, messages, out=sums)
+        self.device.synchronize()
+
+    def table_error(self) -> float:
+        """On the edges of one node, against the network itself and its differences."""
+        case, edges = self.case, self.case.neighbours
+        own = np.flatnonzero((edges.senders == case.nodes - 1) | (edges.receivers == case.nodes - 1))
+        nodes, ends = np.unique([edges.senders[own], edges.receivers[own]], return_inverse=True)
+
+        def rows(array: Any, numbers: NDArray[Any]) -> NDArray[Any]:
+            return self.device.to_host(array[self.device.from_host(numbers)])
+
+        lengths = rows(self.lengths, own).astype(np.float64)
+        below, w, above = (
+            _hidden(lengths + step, edges.cutoff) @ _matrix(case.tp.weight_numel) for step in (-1e-6, 0, 1e-6)
+        )
+        inputs = {"x": rows(self.x, nodes), "y": rows(self.y, own), "w": w, "dz": rows(self.dz, nodes)}
+        senders, receivers = ends.reshape(2, -1)
+        expected = Reference(case.tp, inputs, senders, receivers, np.array([len(nodes) - 1])).expected
+        expected["w"] = (expected["w"] * (above - below)).sum(axis=1) / 2e-6
+        found = map(rows, self.table(), (nodes[-1:], nodes[-1:], own, own))
+        return max(meters.error(result, expected[name]) for name, result in zip("zxyw", found, strict=True))
+
+    def peak(self, job: meters.Job) -> float | None:
+        workspace.release()
+        xp = self.device.namespace
+        size = meters.host_peak(job) if xp is np else meters.cupy_peak(xp, job)
+        return size and size / 1e6
+
+
+def _silicon(case: Case, atoms: int) -> Case:
+    return replace(case, neighbours=structures.silicon(atoms, case.neighbours.cutoff))
+
+
+def _ratio(first: float | None, second: float | None) -> float | None:
+    return first / second if first and second else None
+
+
+def kinds(case: Case, device: Device, threads: int, budget: float) -> Rows:
+    """Time on the structure, and peak memory on 4,096 atoms of silicon. Each kind follows its explicit baseline."""
+    layer = _Layer(case, device, Options(threads=threads))
+    pairs = zip(layer.radial(), layer.explicit(), strict=True)
+    meters.expect_close("Radial", max(meters.error(*map(device.to_host, pair)) for pair in pairs), case.dtype, 1e-5)
+    meters.expect_close("the table", layer.table_error(), case.dtype, 1e-4)
+
+    def jobs(layer: _Layer) -> dict[str, meters.Job]:
+        to_hidden = partial(layer.explicit, with_matrix=False)
+        return {
+            "explicit": layer.explicit,
+            "Radial": layer.radial,
+            "explicit, to hidden": to_hidden,
+            "RadialTable": layer.table,
+        }
+
+    times = meters.medians(jobs(layer) | {"reordered, at best": layer.reordered}, budget)
+    large = _Layer(_silicon(case, _MEMORY_ATOMS), device, layer.options)
+    peaks = {name: large.peak(job) for name, job in jobs(large).items()}
+    rows: Rows = {}
+    for name, seconds in times.items():
+        base = "explicit, to hidden" if name in ("explicit, to hidden", "RadialTable") else "explicit"
+        rows[name] = {"ms": 1e3 * seconds, "time": seconds / times[base]}
+        rows[name] |= {"peak MB": peaks.get(name), "memory": _ratio(peaks.get(name), peaks[base])}
+    return rows
+
+
+def large(case: Case, device: Device, threads: int, budget: float) -> Rows:
+    """A table on 100,000 atoms of silicon. Memory is all that the process has ever held, inputs included."""
+    small = _Layer(case, device, Options(threads=threads), False)
+    big = _Layer(_silicon(case, _LARGE_ATOMS), device, Options(threads=threads), False)
+    meters.expect_close("the table", big.table_error(), case.dtype, 1e-4)
+
+    def unlimited() -> None:
+        limited, big.options = big.options, replace(big.options, workspace_limit=None)
+        big.table()
+        big.options = limited
+
+    rows: Rows = {}
+    for name, job in {f"{_LARGE_ATOMS:,} atoms": big.table, "the same, no workspace limit": unlimited}.items():
+        # The small call is repeated, so that it finds its arrays in the cache as it does alone.
+        times = meters.medians({"small": lambda: [small.table() for _ in range(20)], "big": job}, budget)
+        first, each = times["small"] / 20 / case.edges, times["big"] / big.case.edges
+        rows.setdefault(f"{case.nodes:,} atoms", {"us per edge": 1e6 * first, "time per edge": 1.0, "process GB": None})
+        rows[name] = {
+            "us per edge": 1e6 * each,
+            "time per edge": each / first,
+            "process GB": meters.most_resident() / 1e9,
+        }
+    return rows
+
+
+def fusion(case: Case, device: Device, threads: int, budget: float) -> Rows:
+    """A force-loss step through torch with a Radial, on 4,096 atoms of silicon, as the fusion limit falls."""
+    torch = importlib.import_module("torch")
+    torch.set_num_threads(threads)
+    layer = _Layer(_silicon(case, _MEMORY_ATOMS), device, Options())
+    arrays = layer.x, layer.y, layer.hidden, layer.matrix, layer.dz
+    x, y, hidden, matrix, dz = leaves = [torch.from_dlpack(array).requires_grad_() for array in arrays]
+    graph, w = layer.graph.to(like=x), Radial(hidden, matrix)
+
+    def step(options: Options) -> Any:
+        forces = torch.autograd.grad(conv(case.tp, x, y, w, graph, options=options), leaves[:3], dz, create_graph=True)
+        results = torch.autograd.grad(forces, leaves, [leaf.detach() for leaf in leaves[:3]])
+        if x.is_cuda:
+            torch.cuda.synchronize()
+        return results
+
+    sizes: dict[str, Any] = {"num_nodes": graph.num_nodes, "num_edges": graph.num_edges, "dtype": case.dtype}
+    report = partial(explain, case.tp, **sizes, derivative=2, weights=w, target="sm_90" if x.is_cuda else "cpu")
+    whole = report().floor_bytes
+    limits = {"no limit": None} | {f"{int(share * whole) >> 20} MiB": int(share * whole) for share in (0.9, 0.55, 0)}
+    options = {name: Options(fusion_limit=limit, workspace_limit=None) for name, limit in limits.items()}
+    right = [result.cpu().numpy() for result in step(options["no limit"])]
+    times = meters.medians({name: partial(step, one) for name, one in options.items()}, budget, least=1)
+    rows: Rows = {}
+    for name, one in options.items():
+        error = max(meters.error(found.cpu().numpy(), other) for found, other in zip(step(one), right, strict=True))
+        meters.expect_close(f"a fusion limit of {name}", error, case.dtype)
+        peak = None if x.is_cuda else layer.peak(partial(step, one))
+        rows[name] = {"ms": 1e3 * times[name], "time": times[name] / times["no limit"], "peak MB": peak}
+        rows[name] |= {"workspace MB": report(options=one).workspace_bytes / 1e6, "difference": error}
+    return rows

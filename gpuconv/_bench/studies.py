@@ -1,0 +1,52 @@
+"""Studies of gpuconv alone. Each gives a table of variants of one call, timed in turn, with ratios to the first."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from .._options import Options
+from .._precompile import precompile
+from .._tensor_product import TensorProduct
+from ..interop.device import Device
+from . import meters, radial
+from .case import Case
+from .meters import Rows
+from .own import Calls
+
+
+def widths(case: Case, device: Device, threads: int, budget: float) -> Rows:
+    """The problem's paths with other numbers of channels."""
+    calls = {width: Calls(replace(case, channels=width), device, threads) for width in (128, 100, 33)}
+    for one in calls.values():
+        meters.expect_close("a width", one.error(), case.dtype)
+    times = meters.medians({f"{width} channels": one.both for width, one in calls.items()}, budget)
+    each = {name: seconds / width for (name, seconds), width in zip(times.items(), calls, strict=True)}
+    return {name: {"ms": 1e3 * times[name], "time per channel": each[name] / each["128 channels"]} for name in times}
+
+
+def degrees(case: Case, device: Device, threads: int, budget: float) -> Rows:
+    """Seconds to compile every path up to a degree, with nothing cached."""
+    rows: Rows = {}
+    like, options = device.from_host(np.zeros(1, case.dtype)), Options(workspace_limit=None)
+    for most in (2, 4, 6):
+        harmonics = [f"{degree}y" for degree in range(most + 1)]
+        tp = TensorProduct.channelwise([(32, irrep) for irrep in harmonics], harmonics, harmonics)
+
+        def load(derivatives: int, tp: Any = tp) -> float:
+            return meters.seconds(lambda: precompile(tp, like=like, derivatives=derivatives, options=options))
+
+        rows[f"l = {most}"] = {"paths": len(tp.instructions), "forward s": load(0), "backward s": load(1)}
+    return rows
+
+
+STUDIES: dict[str, Callable[[Case, Device, int, float], Rows]] = {
+    "widths": widths,
+    "degrees": degrees,
+    "radial": radial.kinds,
+    "large": radial.large,
+    "fusion": radial.fusion,
+}
