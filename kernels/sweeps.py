@@ -79,6 +79,15 @@ def _owned(form: Form, owners: Sequence[str], tuning: Tuning) -> list[Sweep]:
     written = list(dict.fromkeys(summed.values()))
     if unsorted := [index for index in written if index not in owners]:
         raise ValueError(f"partials are summed by {unsorted}; expected the edges to be sorted by those, not {owners}")
+    # An owner that no operand is read by stands for the edges themselves, where the others have few, long rows.
+    spare = [owner for owner in owners if all(operand.index != owner for operand in form.operands)]
+    own = [name for name in form.wanted if form[name].index == EDGE]
+    if spare and own and summed:
+        # Apart, each sweep can hoist the operand of the long rows.
+        halves = own, [name for name in form.wanted if name not in own]
+        return [sweep for names in halves for sweep in _owned(partials(form, names), owners, tuning)]
+    if spare and own and tuning.warps:
+        return [Sweep(spare[0], form)]
     # Only the arithmetic can scatter, and atomically only with all its lanes.
     pinned = {summed[name] for definition in form.definitions for name in definition.uses if name in summed}
     pinned |= {index for name, index in summed.items() if tuning.atomics and form[name].broadcast}
