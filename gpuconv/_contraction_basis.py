@@ -46,7 +46,8 @@ class Block(NamedTuple):
 
 
 def _block(output: int, order: int, paths: int, keys: NDArray[Any], values: NDArray[Any]) -> Block:
-    return Block(output, order, paths, keys.astype("<u2").tobytes(), values.astype("<f8").tobytes())
+    rows = np.lexsort(keys.T[::-1])
+    return Block(output, order, paths, keys[rows].astype("<u2").tobytes(), values[rows].astype("<f8").tobytes())
 
 
 def from_dense(name: str, dense: NDArray[Any], output: int, order: int, dim_in: int, dim_out: int) -> Block:
@@ -102,6 +103,8 @@ def build(inputs: Sequence[Irrep], result: Irrep, output: int, order: int) -> Bl
                 vector -= (vector * earlier).sum() * earlier
             if (norm := math.sqrt((vector * vector).sum())) > _INDEPENDENT:
                 found.append(vector / norm)
+        if len(keys) - 1 + len(found) > MAX_PATHS:
+            raise ValueError(f"irreps_in gives over {MAX_PATHS} paths of order {order} to {result}; expected no more")
         for vector in found:
             component, monomial = np.nonzero(np.abs(vector) > 1e-13)
             keys.append(np.column_stack([monomials[monomial], np.full(len(monomial), len(keys) - 1), component]))

@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ._arguments import common_dtype, dtype_name, same_place
-from ._contraction_form import SPECIES, Polynomial, contraction_form
+from ._contraction_form import NODE, OWNERS, SPECIES, Polynomial, contraction_form
 from ._options import Options
 from ._resident import sort_edges
 from ._traced import Calls, _sum
@@ -105,7 +105,8 @@ def _in_framework(
     arrays = dict(zip(arrays, framework.promoted(list(arrays.values())), strict=True))
     common_dtype(_labelled(arrays), framework)
     shapes = _shapes(framework, polynomial, arrays, species)
-    walk = framework.sort((SPECIES,), (species,), (shapes["w"][0],))
+    nodes = framework.namespace.ones_like(species).cumsum(0) - 1
+    walk = framework.sort(OWNERS, (species, nodes), (shapes["w"][0], species.shape[0]))
     if check and framework.concrete(walk[0]) and framework.to_host(walk[0])[-1] < species.shape[0]:
         raise _out_of_range(framework.to_host(species), shapes["w"][0])
     values = {name: array.reshape(_rows(shapes[name])) for name, array in arrays.items()}
@@ -126,13 +127,13 @@ _constant._dynamo_marked_constant = True  # type: ignore[attr-defined]
 @lru_cache(maxsize=64)
 def _operations(pickled: bytes, joined: bool, wanted: tuple[str, ...], settings: tuple[Any, ...]) -> Calls:
     form = contraction_form(pickle.loads(pickled), joined, wanted)
-    found = terms(form, form.inputs, (SPECIES,), Settings(*settings))
+    found = terms(form, form.inputs, OWNERS, Settings(*settings))
     return tuple((term.operation.text, term.operation.form.inputs, term.results) for term in found)
 
 
 def problem(polynomial: Polynomial, joined: bool, wanted: tuple[str, ...], dtype: str) -> Problem:
     form = partial(contraction_form, polynomial, joined, wanted)
-    return Problem(f"contraction {wanted} {joined} {polynomial.digest}", (SPECIES,), dtype, form)
+    return Problem(f"contraction {wanted} {joined} {polynomial.digest}", OWNERS, dtype, form)
 
 
 def _on_device(
@@ -141,11 +142,12 @@ def _on_device(
     arrays, species = {name: adopted(_label(name), a) for name, a in arrays.items()}, adopted("species", species)
     device, dtype = common_device({**_labelled(arrays), "species": species}), common_dtype(_labelled(arrays))
     shapes = _shapes(None, polynomial, arrays, species)
-    counts = {EDGE: shapes["x"][0], SPECIES: shapes["w"][0]}
+    counts = {EDGE: shapes["x"][0], NODE: shapes["x"][0], SPECIES: shapes["w"][0]}
     if max(counts.values()) > MAX_COUNT:
         raise ValueError(f"there are {counts[EDGE]} nodes and {counts[SPECIES]} species; expected at most {MAX_COUNT}")
     with device.active() as queue:
-        views = sort_edges(device, queue, {SPECIES: species}, {SPECIES: counts[SPECIES]})
+        indices = {SPECIES: species, NODE: device.namespace.arange(counts[NODE], dtype=np.int32)}
+        views = sort_edges(device, queue, indices, {owner: counts[owner] for owner in OWNERS})
         offsets = views[offsets_name(SPECIES)].owner
         if check and not queue.capturing and device.to_host(offsets[-1:])[0] < counts[EDGE]:
             raise _out_of_range(device.to_host(species), counts[SPECIES])

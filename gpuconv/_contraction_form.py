@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import hashlib
 import pickle
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
-from itertools import accumulate
 
 from ._contraction_basis import Block
 from .kernels.definitions import Definition, Span, Spread
@@ -14,6 +13,9 @@ from .kernels.form import EDGE, Coefficient, Form, Operand, Path, Segment, Slot,
 from .kernels.lazy import lazy
 
 SPECIES = "species"
+NODE = "node"
+"""Numbers the nodes. No operand is read by it: it lets each node have a warp, where species would give too few."""
+OWNERS = (SPECIES, NODE)
 
 
 @dataclass(frozen=True)
@@ -52,30 +54,32 @@ def contraction_form(polynomial: Polynomial, joined: bool, wrt: tuple[str, ...])
     def operand(name: str, index: str, lengths: list[int], interleaved: bool = False) -> Operand:
         return Operand(name, index, tuple(Segment(channels, length) for length in lengths), interleaved)
 
-    def planar(given: Operand, dims: tuple[int, ...], spans: list[Span]) -> tuple[Operand, Definition]:
-        """Every pass uses these rows again, so it pays to put neighbouring channels side by side first."""
-        own = operand(f"{given.name}_planar", EDGE, list(dims))
-        parts = zip(own.offsets, spans, dims, strict=False)
-        terms = (Spread((Span(own.name, offset, channels, 1, channels), span), dim) for offset, span, dim in parts)
-        return own, Definition(own.name, tuple(terms))
-
     x, z = operand("x", EDGE, [sum(inputs)], True), operand("z", EDGE, list(outputs), True)
-    own_x, of_x = planar(x, inputs, [Span("x", at, channels, sum(inputs)) for at in accumulate(inputs, initial=0)])
-    own_z, of_z = planar(z, outputs, [Span("z", at, channels, n) for at, n in zip(z.offsets, outputs, strict=False)])
+    (own_x, of_x), (own_z, of_z) = _planar(x), _planar(z)
     if joined:
         weights = [operand("w", SPECIES, [block.paths for block in blocks])]
     else:
         weights = [operand(f"w{at}", SPECIES, [block.paths]) for at, block in enumerate(blocks)]
 
-    places = [(segment, component) for segment, dim in enumerate(inputs) for component in range(dim)]
+    irrep_of = [number for number, dim in enumerate(inputs) for _ in range(dim)]
     paths = []
     for at, block in enumerate(blocks):
+        # A path for each choice of input irreps is small enough for a pass, so the schedule seldom has to cut one.
         tables: dict[tuple[int, ...], list[Coefficient]] = {}
-        for (*factors, path, result), value in block.entries():
-            segments, components = zip(*(places[factor] for factor in factors), strict=True)
-            tables.setdefault(segments, []).append(((*components, path, result), value))
-        last = Slot("w", at) if joined else Slot(f"w{at}", 0), Slot(own_z.name, block.output)
-        for segments, table in sorted(tables.items()):
-            label = f"inputs {', '.join(map(str, segments))} -> output {block.output}"
-            paths.append(Path((*(Slot(own_x.name, segment) for segment in segments), *last), tuple(table), label))
+        for key, value in block.entries():
+            tables.setdefault(tuple(irrep_of[factor] for factor in key[:-2]), []).append((tuple(key), value))
+        weight = Slot("w", at) if joined else Slot(f"w{at}", 0)
+        slots = (*[Slot(own_x.name, 0)] * block.order, weight, Slot(own_z.name, block.output))
+        for irreps, table in sorted(tables.items()):
+            paths.append(Path(slots, tuple(table), f"inputs {', '.join(map(str, irreps))} -> output {block.output}"))
     return partials(Form((x, *weights, z, own_x, own_z), tuple(paths), (), (of_x, of_z)), "z")
+
+
+def _planar(given: Operand) -> tuple[Operand, Definition]:
+    """A copy with neighbouring channels side by side, which pays because every pass uses the rows again."""
+    own = replace(given, name=f"{given.name}_planar", interleaved=False)
+    terms = (
+        Spread((Span(own.name, offset, channels, 1, channels), Span(given.name, offset, channels, dim)), dim)
+        for offset, (channels, dim) in zip(given.offsets, given.segments, strict=False)
+    )
+    return own, Definition(own.name, tuple(terms))

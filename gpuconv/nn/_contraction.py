@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import torch
 from torch import Tensor
@@ -59,7 +59,7 @@ class SymmetricContraction(Versioned):
     @classmethod
     def from_mace(cls, module: Any, *, options: Options | None = None) -> Self:
         """Stands in for MACE's `SymmetricContraction`, with the very same children, parameters and buffers."""
-        children = getattr(module, "contractions", None)
+        children: Any = getattr(module, "contractions", None)
         needed = ("correlation", "weights_max", "weights", "U_matrix_1")
         if not (
             isinstance(children, torch.nn.ModuleList)
@@ -68,7 +68,7 @@ class SymmetricContraction(Versioned):
             and all(hasattr(child, name) for child in children for name in needed)
         ):
             raise TypeError(f"module has type {type_name(module)}; expected MACE's own SymmetricContraction")
-        if len(orders := {child.correlation for child in children}) > 1:
+        if len(orders := {child.correlation for child in module.contractions}) > 1:
             raise ValueError(f"module has correlations {sorted(orders)}; expected the same for every output irrep")
         self = cls.__new__(cls)
         self._start(module.original() if isinstance(module, SymmetricContraction) else module, options)
@@ -111,10 +111,9 @@ class SymmetricContraction(Versioned):
             count = weights[0].shape[0]
         else:
             weights, count = self.weight, self.weight.shape[0]
-        result: Tensor
         if node_attrs.ndim == 1:
-            result = self.contraction(x, weights, node_attrs, check=x.device.type == "cpu", options=self.options)
-            return result
+            on_cpu = x.device.type == "cpu"
+            return cast(Tensor, self.contraction(x, weights, node_attrs, check=on_cpu, options=self.options))
         if node_attrs.ndim != 2 or node_attrs.shape[1] != count:
             raise ValueError(
                 f"node_attrs has shape {tuple(node_attrs.shape)}; expected (nodes, {count}), one-hot, or (nodes,)"
@@ -127,7 +126,7 @@ class SymmetricContraction(Versioned):
             row = int(wrong.nonzero()[0])
             raise ValueError(f"node_attrs[{row}] holds {node_attrs[row][present[row]].tolist()}; expected a single 1")
         species = (present * torch.arange(1, count + 1, device=node_attrs.device)).sum(dim=1) - 1
-        result = self.contraction(x, weights, species, check=False, options=self.options)
+        result: Tensor = self.contraction(x, weights, species, check=False, options=self.options)
         if node_attrs.requires_grad:
             # MACE asks for this gradient and never uses it. It takes every species' polynomial at every node, and
             # leaving it out would be silently wrong. The factor is exactly 1, and its gradient is NaN.
