@@ -56,7 +56,18 @@ def test_docstring_examples():
     assert runner.tries >= 12 and runner.failures == 0
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/api.md", "docs/contraction.md", "docs/memory.md", "docs/torch.md"])
+@pytest.mark.parametrize(
+    "page",
+    [
+        "README.md",
+        "docs/api.md",
+        "docs/contraction.md",
+        "docs/memory.md",
+        "docs/products.md",
+        "docs/radial.md",
+        "docs/torch.md",
+    ],
+)
 def test_examples_in_the_docs(page):
     examples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     assert examples

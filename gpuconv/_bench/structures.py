@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import importlib
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
@@ -84,8 +87,11 @@ def read(path: Path, cutoff: float) -> Neighbours:
         ) from error
     if not path.exists():
         raise ValueError(f"STRUCTURE is {str(path)!r}, which does not exist; expected a file that ASE reads")
+    if path.is_file() and not path.stat().st_size:
+        raise ValueError(f"STRUCTURE is {str(path)!r}, which is empty; expected a file that ASE reads")
     try:
-        atoms = ase_io.read(path.resolve(), do_not_split_by_at_sign=True)
+        with _with_newlines(path) as readable:
+            atoms = ase_io.read(readable, do_not_split_by_at_sign=True)
     except Exception as error:  # ASE's readers raise whatever a malformed file happens to cause.
         raise ValueError(f"STRUCTURE is {str(path)!r}, which ASE cannot read: {error!r}") from error
     cell, periodic = atoms.cell.array, atoms.pbc
@@ -105,6 +111,21 @@ def read(path: Path, cutoff: float) -> Neighbours:
         atoms.positions, atoms.cell.complete().array, periodic.tolist(), "ijD"
     )
     return _sorted(path.name, len(atoms), cutoff, senders, receivers, vectors)
+
+
+@contextmanager
+def _with_newlines(path: Path) -> Iterator[Path]:
+    """The file, or a copy if its lines end in carriage returns alone, which some of ASE's readers take for one line."""
+    start = b""
+    if path.is_file():
+        with path.open("rb") as file:
+            start = file.read(1 << 16)
+    if b"\r" not in start or b"\n" in start or b"\0" in start:
+        yield path.resolve()
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        (copy := Path(folder, path.name)).write_bytes(path.read_bytes().replace(b"\r", b"\n"))
+        yield copy
 
 
 def _check_cutoff(cutoff: float) -> None:

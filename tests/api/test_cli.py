@@ -67,6 +67,16 @@ def test_molecules_and_slabs(tmp_path):
         )
 
 
+@pytest.mark.parametrize("ending", [b"\r", b"\r\n"])
+@pytest.mark.parametrize("name", ["copper.cif", "copper.extxyz", "POSCAR"])
+def test_line_endings(tmp_path, name, ending):
+    import ase.build
+
+    ase.build.bulk("Cu", cubic=True).write(path := tmp_path / name)
+    path.write_bytes(path.read_bytes().replace(b"\n", ending))
+    assert len(structures.read(path, 3.0).senders) == 4 * 12
+
+
 def test_bench_of_a_file_beside_e3nn(capsys, tmp_path):
     import ase.build
 
