@@ -10,6 +10,7 @@ from ._explain import explain
 from ._graph import Graph
 from ._harmonics import spherical_harmonics
 from ._layout import convert_layout
+from ._models import accelerate, restore
 from ._options import Options
 from ._precompile import precompile
 from ._radial import Radial
@@ -24,11 +25,13 @@ __all__ = [
     "RadialTable",
     "SymmetricContraction",
     "TensorProduct",
+    "accelerate",
     "conv",
     "conv_vjp",
     "convert_layout",
     "explain",
     "precompile",
+    "restore",
     "spherical_harmonics",
     "workspace",
 ]

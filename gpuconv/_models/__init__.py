@@ -1,0 +1,45 @@
+"""Speeds up other people's torch models in place. This file imports no framework."""
+
+from __future__ import annotations
+
+from typing import Any, TypeVar
+
+Model = TypeVar("Model")
+
+
+def accelerate(model: Model, *, tabulate: bool = False) -> Model:
+    """Make a model compute the same function with gpuconv's kernels. It is changed in place, and returned.
+
+    Parameters and state-dict keys stay as they are, so optimisers and checkpoints go on working. The logger
+    "gpuconv" says what was replaced, what was left and why, and each table's measured error.
+
+    Args:
+        model: a SevenNet, NequIP or MACE model, or an ASE calculator that holds one. In any other torch module,
+            each `e3nn.o3.TensorProduct` is replaced.
+        tabulate: replace each radial network that depends on length alone with a `RadialTable`. A table is fitted
+            again when its weights change, and is not used in training. The last call decides.
+
+    Raises:
+        ValueError: if there is nothing to replace.
+    """
+    from . import surgery
+
+    surgery.accelerate(model, tabulate)
+    return model
+
+
+def restore(model: Model) -> Model:
+    """Undo `accelerate` in place, keeping the current weights, and return the model or calculator."""
+    from . import surgery
+
+    surgery.restore(model)
+    return model
+
+
+def revive(version: int, role: str, plain: type) -> Any:
+    """An accelerated module that awaits its state. Pickles call this, so its path and arguments are fixed."""
+    from . import surgery, swap
+
+    if version != swap.FORMAT:
+        raise ValueError(f"the pickled {plain.__name__} has format {version}; expected {swap.FORMAT}: upgrade gpuconv")
+    return object.__new__(swap.subclass(surgery.role_named(role), plain))

@@ -1,0 +1,68 @@
+"""What the layers share during one call of a model. Nothing here outlives the call or is seen by another thread."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from torch import Tensor
+from torch.nn import Module
+
+from .._graph import Graph
+from ..interop.torch.tensors import same
+
+
+class Embedding(NamedTuple):
+    """The modules that turn a length into the input of the radial networks."""
+
+    modules: tuple[Module, ...]
+    evaluate: Callable[..., tuple[Tensor, Tensor | None]]
+    """Takes (n,) lengths and float64 copies of the modules. Gives that input, and any factor on the weights."""
+    cutoff: float
+    breaks: tuple[float, ...] = ()
+
+
+class Embedded(NamedTuple):
+    """What the embedding took and gave in this call."""
+
+    lengths: Tensor
+    features: Tensor
+    factor: Tensor | None = None
+
+
+class Call:
+    def __init__(self, model: Any = None, training: bool = False) -> None:
+        self.model, self.training = model, training
+        self.embedded: Embedded | None = None
+        self.span: tuple[float, float] | None = None
+        """The shortest and longest of the embedded lengths, once they have been read."""
+        self.edge_index: Tensor | None = None
+        """For a model that hands its convolutions the rows separately."""
+        self.species: tuple[Tensor, Tensor] | None = None
+        """Each node's species and attributes, if those are a function of the species and the parameters alone."""
+        self._sorted: tuple[Tensor, Graph] | None = None
+
+    def embed(self, embedded: Embedded) -> None:
+        self.embedded, self.span = embedded, None
+
+    def graph(self, edge_index: Tensor, senders_row: int, nodes: int) -> Graph:
+        if self._sorted is None or self._sorted[0] is not edge_index or not same(self._sorted[1].num_nodes, nodes):
+            graph = Graph(senders=edge_index[senders_row], receivers=edge_index[1 - senders_row], num_nodes=nodes)
+            self._sorted = edge_index, graph
+        return self._sorted[1]
+
+
+_thread = threading.local()
+
+
+def current() -> Call | None:
+    return getattr(_thread, "call", None)
+
+
+def during(call: Call | None, function: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+    outer, _thread.call = current(), call
+    try:
+        return function(*arguments, **keywords)
+    finally:
+        _thread.call = outer

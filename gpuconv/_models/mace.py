@@ -1,0 +1,86 @@
+"""The adapter for MACE."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch import Tensor
+
+from .call import Call, Embedded, Embedding, current, during
+from .family import Family, Model
+from .product import Product
+from .swap import Role, is_a, own_class, swap
+
+_BY_LENGTH = tuple(f"RealAgnostic{kind}InteractionBlock" for kind in ("", "Residual", "Density", "DensityResidual"))
+_BY_MORE = tuple(f"RealAgnostic{kind}InteractionBlock" for kind in ("AttResidual", "ResidualNonLinear"))
+
+
+class MACE(Model):
+    NAME = "mace model"
+    radial_embedding: Any
+
+    def forward(self, data: Any, *arguments: Any, **keywords: Any) -> Any:
+        # MACE takes no notice of `Module.training`.
+        training = arguments[0] if arguments else keywords.get("training", False)
+        return during(Call(self, training), super().forward, data, *arguments, **keywords)
+
+    def _embedding(self) -> Embedding | str:
+        block: Any = self.radial_embedding
+        known = isinstance(self.radial_embedding, RadialEmbedding) and is_a(block.cutoff_fn, "mace", "PolynomialCutoff")
+        if not known:
+            return "the model does not have a RadialEmbeddingBlock with a polynomial cutoff"
+        if hasattr(block, "distance_transform"):
+            return "its distance transform depends on the species"
+        return Embedding((block,), _evaluate, float(block.cutoff_fn.r_max))
+
+
+def _evaluate(lengths: Tensor, block: Any) -> Any:
+    return block(lengths[:, None], None, None, None)
+
+
+class RadialEmbedding(Role):
+    NAME = "mace embedding"
+
+    def forward(self, edge_lengths: Tensor, *arguments: Any, **keywords: Any) -> Any:
+        features, factor = super().forward(edge_lengths, *arguments, **keywords)
+        if call := current():
+            call.embed(Embedded(edge_lengths, features, factor))
+        return features, factor
+
+
+class Convolution(Product):
+    NAME = "mace convolution"
+
+    def forward(self, x: Tensor, y: Tensor, weight: Any = None, edge_index: Tensor | None = None) -> Tensor:
+        if edge_index is None:
+            return super().forward(x, y, weight)
+        return self.convolve(x, y, weight, (current() or Call()).graph(edge_index, 0, x.shape[0]))
+
+
+def _fuse(layer: Any) -> None:
+    layer.conv_fusion = True
+
+
+def unfuse(module: Any) -> None:
+    if isinstance(getattr(module, "conv_tp", None), Convolution):
+        del module.conv_fusion
+
+
+def _adopt(module: Any) -> Model | None:
+    ours = any(base.__module__ == "mace.modules.models" for base in own_class(module).__mro__)
+    if not ours or not hasattr(module, "radial_embedding"):
+        return None
+    if is_a(module.radial_embedding, "mace", "RadialEmbeddingBlock"):
+        swap(module.radial_embedding, RadialEmbedding)
+    return swap(module, MACE)
+
+
+FAMILY = Family(
+    lambda module: is_a(module, "mace", *_BY_LENGTH, *_BY_MORE),
+    "conv_tp",
+    "conv_tp_weights",
+    _fuse,
+    _adopt,
+    Convolution,
+    lambda layer: is_a(layer, "mace", *_BY_LENGTH),
+)

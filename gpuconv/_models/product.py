@@ -1,0 +1,88 @@
+"""An e3nn TensorProduct that gpuconv computes."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch import Tensor
+
+from .._conv import conv
+from .._graph import Graph
+from .._tensor_product import TensorProduct
+from .radial import Deferred
+from .swap import Role, as_plain, own_class, swap
+
+_HOOK = "gpuconv"
+
+
+class Product(Role):
+    NAME = "product"
+    _gpuconv_tp: TensorProduct | None
+    _get_weights: Any
+    _load_state_dict_post_hooks: Any
+
+    def forward(self, x: Tensor, y: Tensor, weight: Any = None) -> Tensor:
+        tp = self._measured()
+        result: Tensor = tp(x, y, self._get_weights(weight) if tp.weight_numel else None)
+        return result
+
+    def convolve(self, x: Tensor, y: Tensor, weight: Tensor | Deferred, graph: Graph) -> Tensor:
+        result: Tensor = conv(self._measured(), x, y, weight.made() if isinstance(weight, Deferred) else weight, graph)
+        return result
+
+    def _measured(self) -> TensorProduct:
+        if self._gpuconv_tp is None:
+            self._gpuconv_tp = TensorProduct.from_e3nn(as_plain(self))
+        return self._gpuconv_tp
+
+    def _watch(self) -> None:
+        # The coefficients are a child's buffers, and only a hook runs after the children have loaded.
+        self._load_state_dict_post_hooks[_HOOK] = _measure_again
+
+    def _release(self) -> None:
+        del self._load_state_dict_post_hooks[_HOOK]
+
+    def __getstate__(self) -> dict[str, Any]:
+        state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]
+        hooks = state["_load_state_dict_post_hooks"].copy()
+        del hooks[_HOOK]
+        return state | {"_load_state_dict_post_hooks": hooks}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        self._watch()
+
+
+def _measure_again(module: Product, keys: object) -> None:
+    # If the new coefficients are refused, so is every later call.
+    module._gpuconv_tp = None
+    module._measured()
+
+
+def is_product(module: Any) -> bool:
+    """Whether it is an e3nn TensorProduct, or of a subclass."""
+    return _e3nn_class(module) is not None
+
+
+def _e3nn_class(module: Any) -> Any:
+    found = (base for base in own_class(module).__mro__ if "e3nn" in base.__module__.split(".")[:2])
+    return next((base for base in found if base.__name__ == "TensorProduct"), None)
+
+
+def replace(module: Any, role: type[Product] = Product) -> str | None:
+    """Returns the reason, if the module is left as it is."""
+    if not is_product(module):
+        return f"it is a {type(module).__module__}.{type(module).__name__}, not e3nn's TensorProduct"
+    if own_class(module).forward is not _e3nn_class(module).forward or "forward" in vars(module):
+        return "it has a forward of its own"
+    if hasattr(module, "parametrizations"):
+        return "torch has parametrised it"
+    if not isinstance(module, Product):
+        try:
+            tp = TensorProduct.from_e3nn(module)
+        except (TypeError, ValueError) as error:
+            return str(error)
+        product = swap(module, role)
+        product._gpuconv_tp = tp
+        product._watch()
+    return None

@@ -1,0 +1,166 @@
+"""Walks a model, replaces what it can, and logs each decision."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Iterator
+from operator import attrgetter
+from typing import Any
+
+import torch
+from torch.nn import Module
+
+from .. import nn
+from .._arguments import flag
+from ..interop import type_name
+from . import mace, nequip, nodes, product, sevennet, tables
+from .family import Family, Model
+from .radial import Network
+from .swap import Role, is_a, log, own_class, swap, unswap
+
+_FAMILIES = (sevennet.FAMILY, nequip.FAMILY, mace.FAMILY)
+
+
+def role_named(name: str) -> type[Role]:
+    roles = [Role]
+    for role in roles:
+        if vars(role).get("NAME") == name:
+            return role
+        roles += role.__subclasses__()
+    raise ValueError(f"the pickled model has a module accelerated as {name!r}; expected a known kind: upgrade gpuconv")
+
+
+class _Record:
+    def __init__(self) -> None:
+        self.replaced = 0
+        self.left: list[str] = []
+
+    def note(self, label: str, what: str, reason: str | None, level: int = logging.WARNING) -> None:
+        if reason is None:
+            self.replaced += 1
+            log.info("replaced %s with %s", label, what)
+        else:
+            self.left.append(f"{label}, as {reason}")
+            log.log(level, "left %s: %s", label, reason)
+
+
+def accelerate(model: object, tabulate: bool) -> None:
+    tabulate, record = flag("tabulate", tabulate), _Record()
+    for root in _roots(model):
+        _accelerate(root, tabulate, record)
+    if not record.replaced:
+        left = "".join(f" Left {entry}." for entry in record.left[:3])
+        raise ValueError(
+            f"model is a {type(model).__name__} with nothing to replace; expected SevenNet, NequIP, MACE or a module "
+            f"that holds an e3nn.o3.TensorProduct, not compiled or exported, and with no other accelerator.{left}"
+        )
+
+
+def _accelerate(root: Module, tabulate: bool, record: _Record) -> None:
+    labels = {module: name or "the model" for name, module in root.named_modules()}
+    candidates = {module: family for module in labels for family in _FAMILIES if family.is_layer(module)}
+    settled: set[Module] = set()
+    layers: dict[Module, Family] = {}
+    for layer, family in candidates.items():
+        tp, network = attrgetter(family.product, family.network)(layer)
+        reason = product.replace(tp, family.product_role)
+        record.note(labels.get(tp, labels[layer]), "a fused convolution", reason)
+        settled.add(tp)
+        if reason is None:
+            family.fuse(layer)
+            _defer(network, labels[network], tabulate)
+            layers[layer] = family
+
+    embeddings: dict[Module, Any] = {}
+    for module in labels:
+        inside = [layer for layer in module.modules() if layer in layers]
+        if inside and (adopted := layers[inside[0]].adopt(module)):
+            embeddings |= dict.fromkeys(inside, adopted._embedding())
+    for owner in [*layers, *(module for module in labels if isinstance(module, Model))]:
+        for module in owner.modules():
+            if module not in settled:
+                settled.add(module)
+                _replace_beside_convolutions(module, labels, record)
+    for module, label in labels.items():
+        if module not in settled and product.is_product(module):
+            record.note(label, "gpuconv's tensor product", product.replace(module))
+
+    if tabulate and record.replaced:
+        _tabulate(layers, embeddings, labels)
+
+
+def _tabulate(layers: dict[Module, Family], embeddings: dict[Module, Any], labels: dict[Module, str]) -> None:
+    if not layers:
+        log.warning("tabulated nothing: radial networks are known only in SevenNet, NequIP and MACE")
+    for layer, family in layers.items():
+        network = attrgetter(family.network)(layer)
+        embedding = embeddings.get(layer, "it is outside a model that embeds the lengths")
+        if isinstance(embedding, str) or not family.by_length(layer):
+            network._gpuconv_table = None
+            reason = embedding if isinstance(embedding, str) else "it depends on more than the length"
+            log.warning("left %s exact: %s", labels[network], reason)
+        else:
+            tables.fit(network, embedding)
+
+
+def _defer(module: Module, label: str, tabulate: bool) -> None:
+    table = getattr(module, "_gpuconv_table", None) if tabulate else None
+    network = swap(module, Network)
+    network._gpuconv_label, network._gpuconv_table = label, table
+
+
+def _replace_beside_convolutions(module: Any, labels: dict[Module, str], record: _Record) -> None:
+    label = labels.get(module, "")
+    if is_a(module, "e3nn", "Linear"):
+        record.note(label, "merged matrix products", nodes.replace_linear(module), logging.INFO)
+    elif nodes.is_self_connection(module):
+        record.note(label, "a linear map for each species", nodes.replace_self_connection(module), logging.INFO)
+    elif is_a(module, "e3nn", "SphericalHarmonics") and hasattr(module, "sph_func"):
+        swap(module, nodes.Harmonics)
+    elif is_a(module, "e3nn", "ElementwiseTensorProduct"):
+        log.info("left %s: it only scales the features of each node", label)
+    elif product.is_product(module):
+        record.note(label, "gpuconv's tensor product, unfused", product.replace(module))
+    elif is_a(contraction := getattr(module, "symmetric_contractions", None), "mace", "SymmetricContraction"):
+        reason = None
+        try:
+            module.symmetric_contractions = nn.SymmetricContraction.from_mace(contraction)
+        except (TypeError, ValueError) as error:
+            reason = str(error)
+        record.note(labels[contraction], "gpuconv's symmetric contraction", reason)
+
+
+def restore(model: object) -> None:
+    modules = {module: name for root in _roots(model) for name, module in root.named_modules()}
+    for module, name in modules.items():
+        if isinstance(module, Role) and own_class(module) is type(module):
+            raise ValueError(
+                f"{name or 'the model'} became a {type(module).__name__} after it was accelerated; "
+                "expected that to be undone first"
+            )
+    for module in modules:
+        mace.unfuse(module)
+        if isinstance(contraction := getattr(module, "symmetric_contractions", None), nn.SymmetricContraction):
+            module.symmetric_contractions = contraction.original()
+    for module in modules:
+        if isinstance(module, Role):
+            unswap(module)
+
+
+def _roots(model: object) -> list[Module]:
+    roots = list(_held(model))
+    if not roots:
+        raise TypeError(
+            f"model has type {type_name(model)}; expected a torch module, or an ASE calculator that has one"
+        )
+    return roots
+
+
+def _held(holder: Any) -> Iterator[Module]:
+    if isinstance(holder, torch.nn.Module):
+        yield holder
+    elif hasattr(holder, "get_potential_energy") and hasattr(holder, "implemented_properties"):
+        # SevenNet's and NequIP's calculators have a model, MACE's has a committee, and ASE's sums have a mixer.
+        summed = getattr(getattr(holder, "mixer", None), "calcs", ())
+        for part in (getattr(holder, "model", None), *getattr(holder, "models", ()), *summed):
+            yield from _held(part)

@@ -1,0 +1,86 @@
+"""Gives a live module another `forward` by changing its class.
+
+The object stays the same, so its parameters, buffers, children, hooks and every reference to it do too.
+"""
+
+from __future__ import annotations
+
+import logging
+from functools import cache
+from typing import Any, ClassVar, TypeVar
+
+import torch
+
+from . import revive
+
+FORMAT = 1
+"""Of pickles. They hold each Role's `NAME`, and the attributes that start with `_PREFIX`."""
+_PREFIX = "_gpuconv_"
+
+log = logging.getLogger("gpuconv")
+
+
+class Role(torch.nn.Module):
+    """Goes in front of a module's own class, which `super()` then reaches."""
+
+    NAME: ClassVar[str]
+    _plain: ClassVar[Any]
+
+    def __new__(cls, *arguments: Any, **keywords: Any) -> Any:
+        # MACE's tools and Sequential's slices build new models by calling `module.__class__`.
+        return cls._plain(*arguments, **keywords) if arguments or keywords else object.__new__(cls)
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        return revive, (FORMAT, self.NAME, self._plain), self.__getstate__()  # type: ignore[no-untyped-call]
+
+    def __prepare_scriptable__(self) -> None:
+        raise RuntimeError(
+            "the model is accelerated; expected a plain one, as TorchScript cannot call gpuconv: "
+            "call gpuconv.restore(model) first"
+        )
+
+    def _release(self) -> None:
+        """Undo whatever is not an attribute."""
+
+
+R = TypeVar("R", bound=Role)
+
+
+@cache
+def subclass(role: type[Role], plain: type) -> type:
+    """It keeps the plain name, because MACE tells models apart by that."""
+    return type(plain.__name__, (role, plain), {"_plain": plain, "__module__": role.__module__})
+
+
+def swap(module: Any, role: type[R]) -> R:
+    if not isinstance(module, role):
+        module.__class__ = subclass(role, module.__class__)
+    swapped: R = module
+    return swapped
+
+
+def unswap(module: Role) -> None:
+    module._release()
+    for name in [name for name in vars(module) if name.startswith(_PREFIX)]:
+        delattr(module, name)
+    module.__class__ = module._plain
+
+
+def as_plain(module: Any) -> Any:
+    """A second handle on the same state, which runs the module's own code."""
+    view = object.__new__(own_class(module))
+    view.__dict__ = module.__dict__
+    return view
+
+
+def own_class(module: Any) -> Any:
+    return vars(type(module)).get("_plain", type(module))
+
+
+def is_a(module: Any, package: str, *names: str) -> bool:
+    """Whether it is of exactly such a class, unpatched: a subclass may compute anything.
+
+    Going by name imports nothing, and also finds the copies of classes that `torch.package` loads.
+    """
+    own = own_class(module)
+    return own.__name__ in names and package in own.__module__.split(".")[:2] and "forward" not in vars(module)
