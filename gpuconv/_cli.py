@@ -11,8 +11,9 @@ from pathlib import Path
 
 from . import __version__
 from ._arguments import choice
-from ._bench import problems, structures
+from ._bench import models, problems, structures
 from ._bench.peers import ADAPTERS, PEERS
+from ._bench.potentials import POTENTIALS
 from ._bench.run import Settings, run
 from ._bench.studies import STUDIES
 from ._bench.table import render
@@ -66,6 +67,8 @@ def _parser() -> argparse.ArgumentParser:
     add("--scaling", action="store_true", help="also run ten times as much silicon")
     add("--frameworks", action="store_true", help="also call gpuconv from torch and jax, and time a force-loss step")
     add("--study", action="append", metavar="NAME", help=f"{', '.join(STUDIES)}: run it in place of the contenders")
+    add("--model", action="append", metavar="NAME", help=f"time a whole potential: {', '.join(POTENTIALS)}")
+    add("--no-stock", action="store_true", help="with --model, leave out the plain model, which needs much memory")
     add("--seconds", type=float, default=4.0, help="time spent timing each contender (default: 4)")
     add("--timeout", type=float, default=900.0, help="seconds after which a contender is stopped (default: 900)")
     add("--json", action="store_true", help="print the results as JSON")
@@ -109,6 +112,8 @@ def _bench(arguments: argparse.Namespace) -> int:
             "expected 0 <= seconds < timeout <= 1e6"
         )
     named_device(arguments.device)
+    if arguments.model or arguments.no_stock:
+        return _bench_models(arguments)
     larger = None
     if arguments.structure is None:
         atoms = _DEFAULT_ATOMS if arguments.atoms is None else arguments.atoms
@@ -138,6 +143,22 @@ def _bench(arguments: argparse.Namespace) -> int:
     return int(
         any(one["status"] in ("wrong", "failed") for table in tables for name, one in table.items() if name in own)
     )
+
+
+def _bench_models(arguments: argparse.Namespace) -> int:
+    if not arguments.model:
+        raise ValueError("--no-stock is given alone; expected it with --model")
+    defaults = vars(_parser().parse_args(["bench"]))
+    used = {"model", "no_stock", "atoms", "device", "threads", "seconds", "timeout", "json"}
+    for name in sorted(defaults.keys() - used):
+        if (value := getattr(arguments, name)) != defaults[name]:
+            option = "STRUCTURE" if name == "structure" else f"--{name}"
+            raise ValueError(f"{option} is {value}; expected none with --model, which runs float32 silicon")
+    atoms = _DEFAULT_ATOMS if arguments.atoms is None else arguments.atoms
+    settings = models.Settings(atoms, arguments.device, arguments.threads, arguments.seconds, arguments.timeout)
+    results = models.run(arguments.model, settings, stock=not arguments.no_stock)
+    print(json.dumps(results, indent=2) if arguments.json else models.render(results))
+    return int(not models.passed(results))
 
 
 def _explain(arguments: argparse.Namespace) -> int:

@@ -1,0 +1,171 @@
+"""Times a whole potential, stock and accelerated, each in a process of its own that runs this file."""
+
+from __future__ import annotations
+
+import importlib
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Sequence
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from tqdm import tqdm
+
+from .. import __version__, accelerate
+from .._arguments import choice
+from . import meters, structures
+from .potentials import POTENTIALS
+
+VARIANTS = ("stock", "exact", "tabulated")
+# In eV per atom, eV/A and eV/A^3, for forces of 1 eV/A or more.
+_TOLERANCES = {"energy": 1e-5, "forces": 1e-4, "stress": 1e-5}
+
+
+class Settings(NamedTuple):
+    atoms: int
+    device: str
+    threads: int
+    budget: float
+    timeout: float
+
+
+def run(names: Sequence[str], settings: Settings, stock: bool = True) -> dict[str, Any]:
+    """The results, as `--json` prints them. Without the stock model, the exact one is the reference."""
+    structures.silicon_cells(settings.atoms)
+    for name in names:
+        potential = POTENTIALS[choice("--model", name, list(POTENTIALS))]
+        if find_spec(potential.module) is None:
+            raise RuntimeError(f"--model {name} needs the package {potential.distribution}, which is not installed")
+    results: dict[str, dict[str, Any]] = {name: {} for name in names}
+    with tqdm([(name, variant) for name in results for variant in VARIANTS[not stock :]], unit="run") as progress:
+        for name, variant in progress:
+            progress.set_description(f"{name}: {variant}")
+            results[name][variant] = _in_worker(name, variant, settings)
+    for variants in results.values():
+        compare(variants, settings.atoms)
+    head = {"version": __version__, "atoms": settings.atoms, "device": settings.device, "threads": settings.threads}
+    return head | {"models": results}
+
+
+def compare(variants: dict[str, Any], atoms: int) -> None:
+    """Replace each variant's values with their distance from the first one's."""
+    values = {name: found.pop("values") for name, found in variants.items() if "values" in found}
+    first = next(iter(variants))
+    for name, own in values.items():
+        found = variants[name]
+        if first not in values:
+            found |= {"status": "failed", "reason": f"there is no {first} result to check it against"}
+        elif name != first:
+            errors = {key: float(np.abs(np.subtract(own[key], values[first][key])).max()) for key in _TOLERANCES}
+            errors["energy"] /= atoms
+            # A model with random weights has forces so small that anything would pass.
+            scale = min(1.0, float(np.abs(values[first]["forces"]).max()))
+            right = all(errors[key] <= scale * most for key, most in _TOLERANCES.items())
+            found |= {"status": "ok" if right else "wrong", "errors": errors, "checked_against": first}
+            if right and first == "stock":
+                found["speedup"] = variants[first]["seconds"] / found["seconds"]
+
+
+def passed(results: dict[str, Any]) -> bool:
+    return all(found["status"] == "ok" for variants in results["models"].values() for found in variants.values())
+
+
+def render(results: dict[str, Any]) -> str:
+    rows = [("model", "", "ms", "speed-up", "first call, s", "peak GB", "eV/atom off", "eV/A off", "")]
+    for name, variants in results["models"].items():
+        for variant, found in variants.items():
+            if "seconds" not in found:
+                rows.append((name, variant, *[""] * 6, f"failed: {found['reason']}"))
+                continue
+            errors, against = found.get("errors"), found.get("checked_against")
+            verdict = found.get("reason") or (f"{found['status']} against {against}" if against else "the reference")
+            rows.append(
+                (
+                    name,
+                    variant,
+                    f"{1e3 * found['seconds']:,.0f}",
+                    f"{found['speedup']:.1f}x" if "speedup" in found else "",
+                    f"{found['first_seconds']:.1f}",
+                    "" if found["peak_bytes"] is None else f"{found['peak_bytes'] / 1e9:.2f}",
+                    *(f"{errors[key]:.0e}" if errors else "" for key in ("energy", "forces")),
+                    verdict,
+                )
+            )
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = [
+        "  ".join((cell.rjust if 2 <= at < 8 else cell.ljust)(widths[at]) for at, cell in enumerate(row)).rstrip()
+        for row in rows
+    ]
+    title = (
+        f"Energy, forces and stress of {results['atoms']:,} silicon atoms through ASE, with the neighbour list; "
+        f"float32, {results['device']}, {results['threads']} thread(s)."
+    )
+    return "\n".join([title, "", *lines])
+
+
+def _in_worker(name: str, variant: str, settings: Settings) -> dict[str, Any]:
+    limits = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), str(settings.threads))
+    with tempfile.TemporaryDirectory() as folder:
+        answer = Path(folder, "result")
+        command = [sys.executable, "-m", __name__, json.dumps([name, variant, settings]), str(answer)]
+        # A cache of its own, so that the first call really compiles.
+        environment = os.environ | limits | {"GPUCONV_CACHE_DIR": str(Path(folder, "cache"))}
+        try:
+            done = subprocess.run(
+                command, env=environment, capture_output=True, text=True, errors="replace", timeout=settings.timeout
+            )
+        except subprocess.TimeoutExpired:
+            return {"status": "failed", "reason": f"took more than {settings.timeout:g} s: raise --timeout"}
+        if not answer.exists():
+            last = done.stderr.strip().splitlines()[-1:] if done.returncode > 0 else []
+            killed = f"ended with status {done.returncode}, perhaps out of memory"
+            return {"status": "failed", "reason": last[0] if last else killed, "log": done.stderr[-4000:]}
+        found: dict[str, Any] = json.loads(answer.read_text())
+        return found
+
+
+def _measure(name: str, variant: str, settings: Settings) -> dict[str, Any]:
+    import torch
+
+    torch.set_num_threads(settings.threads)
+    positions, box = structures.silicon_positions(settings.atoms)
+    atoms = importlib.import_module("ase").Atoms(["Si"] * settings.atoms, positions, cell=box, pbc=True)
+    calculator = POTENTIALS[name].calculator(settings.device)
+
+    def call() -> None:
+        calculator.calculate(atoms, list(_TOLERANCES))
+
+    def first_call() -> None:
+        if variant != "stock":
+            accelerate(calculator, tabulate=variant == "tabulated")
+        call()
+
+    first = meters.seconds(first_call)
+    # TorchScript optimises on its second call. `medians` leaves out a third.
+    call()
+    seconds = meters.medians({variant: call}, settings.budget)[variant]
+    return {
+        "status": "ok",
+        "seconds": seconds,
+        "first_seconds": first,
+        "peak_bytes": torch.cuda.max_memory_allocated() if settings.device == "cuda" else _resident_peak(),
+        "values": {key: np.asarray(calculator.results[key]).tolist() for key in _TOLERANCES},
+    }
+
+
+def _resident_peak() -> int | None:
+    """Of the whole process, since it began."""
+    try:
+        return meters._status("VmHWM")
+    except OSError:
+        return None
+
+
+if __name__ == "__main__":
+    _name, _variant, _settings = json.loads(sys.argv[1])
+    Path(sys.argv[2]).write_text(json.dumps(_measure(_name, _variant, Settings(*_settings))))

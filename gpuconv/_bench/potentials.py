@@ -1,0 +1,93 @@
+"""The named interatomic potentials, each as its own package's ASE calculator."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+# Those of the Materials Project: up to plutonium, without polonium to radium.
+_ELEMENTS = (*range(1, 84), *range(89, 95))
+
+_load: Callable[[str], Any] = importlib.import_module
+
+
+def sevennet(name: str, device: str = "cpu") -> Any:
+    """Pretrained, from the checkpoints inside the sevenn package."""
+    return _load("sevenn.calculator").SevenNetCalculator(name, device=device)
+
+
+def nequip(device: str = "cpu", species: Sequence[str] = ("Si",), **changes: Any) -> Any:
+    """With random weights. `changes` are arguments of `NequIPGNNModel`."""
+    _load("nequip.utils.global_state").set_global_state()
+    settings = {
+        "seed": 0,
+        "model_dtype": "float32",
+        "type_names": list(species),
+        "r_max": 5.0,
+        "num_layers": 4,
+        "l_max": 2,
+        "parity": True,
+        "num_features": 32,
+        "radial_mlp_depth": 2,
+        "radial_mlp_width": 64,
+        "avg_num_neighbors": 28.0,
+        "per_type_energy_scales": 1.0,
+        "per_type_energy_shifts": 0.0,
+    } | changes
+    model, transforms = _load("nequip.model").NequIPGNNModel(**settings), _load("nequip.data.transforms")
+    steps = [
+        transforms.ChemicalSpeciesToAtomTypeMapper(list(species), {name: name for name in species}),
+        transforms.NeighborListTransform(r_max=settings["r_max"]),
+    ]
+    return _load("nequip.integrations.ase").NequIPCalculator(model.eval(), device=device, transforms=steps)
+
+
+def mace(device: str = "cpu", elements: Sequence[int] = _ELEMENTS, **changes: Any) -> Any:
+    """With the shape of MACE-MP-0 medium and random weights. `changes` are arguments of `ScaleShiftMACE`."""
+    # mace sets what e3nn 0.4.4 needs to load its constants, so it comes first.
+    modules, torch, irreps = _load("mace.modules"), _load("torch"), _load("e3nn.o3").Irreps
+    block = modules.interaction_classes["RealAgnosticResidualInteractionBlock"]
+    settings = {
+        "r_max": 6.0,
+        "num_bessel": 10,
+        "num_polynomial_cutoff": 5,
+        "max_ell": 3,
+        "interaction_cls": block,
+        "interaction_cls_first": block,
+        "num_interactions": 2,
+        "num_elements": len(elements),
+        "hidden_irreps": irreps("128x0e+128x1o"),
+        "MLP_irreps": irreps("16x0e"),
+        "atomic_energies": np.zeros(len(elements)),
+        "avg_num_neighbors": 45.0,
+        "atomic_numbers": list(elements),
+        "correlation": 3,
+        "gate": torch.nn.functional.silu,
+        "radial_MLP": [64, 64, 64],
+        "use_reduced_cg": False,
+        "atomic_inter_scale": 1.0,
+        "atomic_inter_shift": 0.0,
+    } | changes
+    torch.manual_seed(0)
+    dtype = str(torch.get_default_dtype()).removeprefix("torch.")
+    model = modules.ScaleShiftMACE(**settings)
+    return _load("mace.calculators").MACECalculator(models=[model], device=device, default_dtype=dtype)
+
+
+class Potential(NamedTuple):
+    module: str
+    distribution: str
+    calculator: Callable[[str], Any]
+    """Takes the device."""
+
+
+POTENTIALS = {
+    "7net-0": Potential("sevenn", "sevenn", partial(sevennet, "7net-0")),
+    "7net-l3i5": Potential("sevenn", "sevenn", partial(sevennet, "7net-l3i5")),
+    "nequip": Potential("nequip", "nequip", nequip),
+    "mace-medium": Potential("mace", "mace-torch", mace),
+}
