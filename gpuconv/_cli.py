@@ -10,8 +10,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from . import __version__
-from ._arguments import choice
-from ._bench import models, problems, structures
+from ._arguments import choice, integer
+from ._bench import models, problems, ranks, structures
 from ._bench.peers import ADAPTERS, PEERS
 from ._bench.potentials import POTENTIALS
 from ._bench.run import Settings, run
@@ -69,6 +69,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--study", action="append", metavar="NAME", help=f"{', '.join(STUDIES)}: run it in place of the contenders")
     add("--model", action="append", metavar="NAME", help=f"time a whole potential: {', '.join(POTENTIALS)}")
     add("--no-stock", action="store_true", help="with --model, leave out the plain model, which needs much memory")
+    add("--ranks", type=int, metavar="N", help=f"compare N processes with one (default atoms: {ranks.DEFAULT_ATOMS})")
     add("--seconds", type=float, default=4.0, help="time spent timing each contender (default: 4)")
     add("--timeout", type=float, default=900.0, help="seconds after which a contender is stopped (default: 900)")
     add("--json", action="store_true", help="print the results as JSON")
@@ -111,6 +112,8 @@ def _bench(arguments: argparse.Namespace) -> int:
             f"--seconds is {arguments.seconds} and --timeout is {arguments.timeout}; "
             "expected 0 <= seconds < timeout <= 1e6"
         )
+    if arguments.ranks is not None:
+        return _bench_ranks(arguments, names)
     named_device(arguments.device)
     if arguments.model or arguments.no_stock:
         return _bench_models(arguments)
@@ -159,6 +162,20 @@ def _bench_models(arguments: argparse.Namespace) -> int:
     results = models.run(arguments.model, settings, stock=not arguments.no_stock)
     print(json.dumps(results, indent=2) if arguments.json else models.render(results))
     return int(not models.passed(results))
+
+
+def _bench_ranks(arguments: argparse.Namespace, names: Sequence[str]) -> int:
+    count = integer("--ranks", arguments.ranks, 2, ranks.MOST_RANKS)
+    others = ("structure", "scaling", "frameworks", "study", "model", "no_stock")
+    if arguments.device != "cpu" or any(getattr(arguments, name) for name in others):
+        raise ValueError(
+            "--ranks is given; expected no STRUCTURE, --scaling, --frameworks, --study, --model or --device cuda"
+        )
+    task = ranks.Task(names[0], arguments.dtype, arguments.threads, arguments.seconds, arguments.timeout)
+    atoms = ranks.DEFAULT_ATOMS if arguments.atoms is None else arguments.atoms
+    results = ranks.run(task, names, count, atoms, arguments.cutoff)
+    print(json.dumps(results, indent=2) if arguments.json else ranks.render(results))
+    return int(any(found["status"] != "ok" for found in results["problems"].values()))
 
 
 def _explain(arguments: argparse.Namespace) -> int:
