@@ -225,7 +225,8 @@ def _of_arrays(framework: Framework, walk: Sequence[Any]) -> Graph:
     return graph
 
 
-_FIELDS = ("receiver_offsets", "sender_offsets", "positions")
+# Only jax has the last two.
+_FIELDS = ("receiver_offsets", "sender_offsets", "positions", "receivers", "senders")
 CONTAINERS.append(
     Container(Graph, "gpuconv.Graph", _FIELDS, lambda graph: graph._walk, _of_arrays, lambda graph: graph._framework)
 )

@@ -74,7 +74,7 @@ class Framework(Protocol):
         """The results of `operation.parse(text)`, differentiable to any order."""
 
     def sort(self, owners: Sequence[str], indices: Sequence[Any], counts: Sequence[Any]) -> Sequence[Any]:
-        """The arrays of `walk.packed_shapes`."""
+        """The arrays of `walk.packed_shapes`, and then any more that this adapter's `apply` wants with them."""
 
     def loading(self, like: Any) -> AbstractContextManager[tuple[Runtime, bool]]:
         """Make the device of `like` ready to load code. Gives its runtime, and whether a capture is under way."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import jax
@@ -94,11 +94,10 @@ def apply(text: str, values: Sequence[Any], walk: Sequence[Any]) -> Sequence[Any
 
 
 def sort(owners: Sequence[str], indices: Sequence[Any], counts: Sequence[Any]) -> Sequence[Any]:
-    if not all(map(concrete, indices)) or any(map(symbolic, counts)):
-        return sorting.sort(owners, indices, counts)
+    traced = not all(map(concrete, indices)) or any(map(symbolic, counts))
     # Indices that a traced function closes over are then checked, and are sorted once and not on every run.
-    with jax.ensure_compile_time_eval():
-        return sorting.sort(owners, indices, counts)
+    with nullcontext() if traced else jax.ensure_compile_time_eval():
+        return [*sorting.sort(owners, indices, counts), *sorting.narrowed(indices)]
 
 
 @contextmanager

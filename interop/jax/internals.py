@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 
@@ -13,7 +14,7 @@ try:
     from jax.extend.core import Primitive
     from jax.interpreters.ad import Zero, is_undefined_primal, primitive_jvps, primitive_transposes
     from jax.interpreters.batching import primitive_batchers
-    from jax.interpreters.mlir import lower_fun, register_lowering
+    from jax.interpreters.mlir import ShardingContext, lower_fun, register_lowering
     from jax.interpreters.partial_eval import dce_rules
     from jax.interpreters.xla import apply_primitive
 except ImportError as error:
@@ -26,6 +27,13 @@ Rule = Callable[..., Any]
 is_undefined: Callable[[Any], bool] = is_undefined_primal
 
 
+class Target(NamedTuple):
+    platform: str
+    automatic: bool
+    """Whether XLA is going to choose how the operands are sharded."""
+    compiled_here: bool
+
+
 def primitive(
     name: str,
     *,
@@ -36,13 +44,13 @@ def primitive(
     transpose: Rule | None = None,
     prune: Rule | None = None,
 ) -> Any:
-    """One with several results. `lower` is a traceable function that takes the platform first."""
+    """One with several results. `lower` is a traceable function that first takes a Target."""
     made: Any = Primitive(name)
     made.multiple_results = True
     made.def_impl(partial(apply_primitive, made))
     made.def_abstract_eval(types)
     for platform in ("cpu", "cuda"):
-        register_lowering(made, lower_fun(partial(lower, platform), multiple_results=True), platform=platform)
+        register_lowering(made, partial(_lowered, lower, platform), platform=platform)
     primitive_batchers[made] = batch
     primitive_jvps[made] = jvp
     if transpose:
@@ -50,6 +58,21 @@ def primitive(
     if prune:
         dce_rules[made] = prune
     return made
+
+
+def _lowered(lower: Rule, platform: str, context: Any, *operands: Any, **parameters: Any) -> Any:
+    module, target = context.module_context, Target(platform, False, False)
+    axes = module.axis_context
+    explicit = any(kind.sharding.mesh.are_all_axes_explicit for kind in context.avals_in)
+    if isinstance(axes, ShardingContext) and axes.num_devices > 1 and not explicit:
+        devices = () if module.lowering_parameters.for_export else tuple(jax.devices(platform)[: axes.num_devices])
+        target = Target(platform, True, len(devices) == axes.num_devices)
+        if target.compiled_here:
+            # `custom_partitioning` wants devices, but only their count matters. Asking jax for the real ones would
+            # bar every program that calls gpuconv from abstract meshes, and from having more than one mesh.
+            axes = replace(axes, device_assignment=devices, abstract_mesh=None)
+            context = context.replace(module_context=module.replace(axis_context=axes))
+    return lower_fun(partial(lower, target), multiple_results=True)(context, *operands, **parameters)
 
 
 def is_zero(tangent: Any) -> bool:

@@ -2,48 +2,78 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ...kernels.walk import packed_shapes
-from . import internals, lowering
+from ...kernels.walk import MAX_COUNT, packed_shapes
+from . import internals, lowering, sharding
+from .sharding import Placement
 
 
 def sort(owners: Sequence[str], indices: Sequence[Any], counts: Sequence[Any]) -> list[Any]:
     """The indices have one shape: batch axes, then edges."""
-    return list(PRIMITIVE.bind(*internals.varying_alike(indices), owners=tuple(owners), counts=tuple(counts)))
+    indices = internals.varying_alike(indices)
+    placement = sharding.place(indices, _signature(indices)) if sharding.is_explicit(indices) else None
+    return list(PRIMITIVE.bind(*indices, owners=tuple(owners), counts=tuple(counts), placement=placement))
+
+
+@jax.jit
+def narrowed(indices: Sequence[Any]) -> list[Any]:
+    """Copies in int32, in which what was out of range still is. Unlike the sorted ones, they shard along the edges."""
+    # With float64 off, int64 indices would wrap before they are clipped.
+    with jax.enable_x64(True):
+        return [jnp.clip(index, -1, MAX_COUNT).astype(np.int32) for index in indices]
+
+
+def lowered(platform: str, owners: Sequence[str], indices: Sequence[Any], counts: Sequence[Any]) -> list[Any]:
+    return lowering.sort(platform, owners, indices, _shapes(indices[0], counts))
+
+
+def _signature(indices: Sequence[Any]) -> sharding.Signature:
+    rows = (*sharding.batch_labels(indices[0].shape[:-1]), None)
+    return sharding.Signature((rows,) * len(indices), (*(rows,) * len(indices), (*rows, None)))
 
 
 def _shapes(index: Any, counts: Sequence[Any]) -> list[tuple[Any, ...]]:
     return [(*index.shape[:-1], *shape) for shape in packed_shapes(counts, index.shape[-1])]
 
 
-def _types(*indices: Any, owners: Sequence[str], counts: Sequence[Any]) -> list[Any]:
-    return [internals.result_type(indices[0], shape, np.int32) for shape in _shapes(indices[0], counts)]
+def _types(*indices: Any, owners: Sequence[str], counts: Sequence[Any], placement: Placement | None) -> list[Any]:
+    types = [internals.result_type(indices[0], shape, np.int32) for shape in _shapes(indices[0], counts)]
+    return sharding.typed(types, _signature(indices), placement) if placement else types
 
 
-def _lower(platform: str, *indices: Any, owners: Sequence[str], counts: Sequence[Any]) -> list[Any]:
-    return lowering.sort(platform, owners, indices, _shapes(indices[0], counts))
+def _lower(
+    target: internals.Target, *indices: Any, owners: Sequence[str], counts: Sequence[Any], placement: Placement | None
+) -> list[Any]:
+    def local(_: Mapping[str, int], *own: Any) -> list[Any]:
+        return lowered(target.platform, owners, own, counts)
+
+    if placement:
+        return sharding.explicit(placement, local, _signature(indices), indices)
+    if target.automatic:
+        return sharding.automatic(target, local, repr(owners), _signature(indices), indices)
+    return local({}, *indices)
 
 
 def _jvp(
-    indices: Sequence[Any], tangents: Sequence[Any], *, owners: Sequence[str], counts: Sequence[Any]
+    indices: Sequence[Any], tangents: Sequence[Any], *, owners: Sequence[str], counts: Sequence[Any], **_: Any
 ) -> tuple[list[Any], list[Any]]:
     results = sort(owners, indices, counts)
     return results, [internals.zero_tangent(result) for result in results]
 
 
 def _batch(
-    indices: Sequence[Any], axes: Sequence[Any], *, owners: Sequence[str], counts: Sequence[Any]
+    indices: Sequence[Any], axes: Sequence[Any], *, owners: Sequence[str], counts: Sequence[Any], **_: Any
 ) -> tuple[list[Any], list[int]]:
     fronted = [
         index if axis is None else jnp.moveaxis(index, axis, 0) for index, axis in zip(indices, axes, strict=True)
     ]
-    shape = max((index.shape for index in fronted), key=len)
-    results = sort(owners, [jnp.broadcast_to(index, shape) for index in fronted], counts)
+    results = sort(owners, jnp.broadcast_arrays(*fronted), counts)
     return results, [0] * len(results)
 
 

@@ -43,7 +43,7 @@ def test_a_graph_passes_through_derivatives_and_loops():
 
     dx, dgraph = jax.grad(loss, (0, 1), allow_int=True)(arrays()[0], graph_of())
     assert_close(dx, CASE.expected()[1])
-    assert [leaf.dtype for leaf in jax.tree.leaves(dgraph)] == [jax.dtypes.float0] * 3
+    assert [leaf.dtype for leaf in jax.tree.leaves(dgraph)] == [jax.dtypes.float0] * 5
 
 
 def test_indices_that_can_be_read_are_checked_even_under_jit():

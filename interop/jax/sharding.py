@@ -1,0 +1,213 @@
+"""Runs a call on each shard of a mesh, along the edges and the batch axes, and sums over the shards of the edges.
+
+Explicit mesh axes are in the operands' types, so a `shard_map` does it. Automatic ones are known only to XLA, which
+calls back as it compiles. Both happen in the lowering, so no transform has to pass through either.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental.custom_partitioning import ArrayMapping, SdyShardingRule, custom_partitioning
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from ...kernels.form import EDGE
+from .internals import Target
+
+Labels = tuple[str | None, ...]
+"""For each axis of an array: EDGE, a batch axis's label, or None if every shard needs all of it."""
+Axes = tuple[Any, ...]
+"""Of a mesh."""
+Local = Callable[..., Sequence[Any]]
+"""Takes the number of shards along each label that has several, and then one shard's operands."""
+
+
+class Signature(NamedTuple):
+    operands: tuple[Labels, ...]
+    results: tuple[Labels, ...]
+
+
+class Placement(NamedTuple):
+    """On explicit axes."""
+
+    mesh: Any
+    chosen: tuple[tuple[str, Axes], ...]
+    """The mesh axes of each label that is sharded."""
+
+    def sharding(self, labels: Labels) -> NamedSharding:
+        return NamedSharding(self.mesh, *_specs([labels], dict(self.chosen)))
+
+
+def batch_labels(shape: Sequence[Any]) -> Labels:
+    return tuple(None if length == 1 else f"batch{axis}" for axis, length in enumerate(shape))
+
+
+def batch_of_shard(shape: Sequence[Any], shards: Mapping[str | None, int]) -> tuple[Any, ...]:
+    return tuple(length // shards.get(label, 1) for length, label in zip(shape, batch_labels(shape), strict=True))
+
+
+def _choose(arrays: Sequence[Any], labels: Sequence[Labels], specs: Sequence[Any], mesh: Any) -> dict[str, Axes]:
+    """The mesh axes of each label. Where arrays disagree, the largest stays where it is."""
+    chosen: dict[str, Axes] = {}
+    for at in sorted(range(len(arrays)), key=lambda at: -_weight(arrays[at])):
+        for label, entry, length in zip(labels[at], specs[at], arrays[at].shape, strict=False):
+            named = entry if isinstance(entry, tuple) else () if entry is None else (entry,)
+            free = tuple(axis for axis in named if not any(axis in taken for taken in chosen.values()))
+            # XLA pads an uneven shard with anything at all, which can be dropped only if it stands for edges.
+            if label and free and label not in chosen and (label == EDGE or length % _size(mesh, free) == 0):
+                chosen[label] = free
+    return chosen
+
+
+def _weight(array: Any) -> int:
+    return math.prod(length for length in array.shape if not jax.export.is_symbolic_dim(length))
+
+
+def _size(mesh: Any, axes: Axes) -> int:
+    return math.prod(mesh.shape[axis] for axis in axes)
+
+
+def _specs(labels: Sequence[Labels], chosen: Mapping[Any, Axes]) -> tuple[Any, ...]:
+    return tuple(PartitionSpec(*map(chosen.get, own)) for own in labels)  # type: ignore[no-untyped-call]
+
+
+def _summed(local: Local, signature: Signature, mesh: Any, chosen: Mapping[str, Axes], *operands: Any) -> Any:
+    results = local({label: _size(mesh, axes) for label, axes in chosen.items()}, *operands)
+    return tuple(
+        jax.lax.psum(result, chosen[EDGE]) if EDGE in chosen and EDGE not in labels else result  # type: ignore[no-untyped-call]
+        for result, labels in zip(results, signature.results, strict=True)
+    )
+
+
+def is_explicit(arrays: Sequence[Any]) -> bool:
+    """Whether the type of any says that it is sharded."""
+    return any(any(jax.typeof(array).sharding.spec) for array in arrays)
+
+
+def place(operands: Sequence[Any], signature: Signature) -> Placement:
+    """For operands that are `is_explicit`."""
+    shardings = [jax.typeof(operand).sharding for operand in operands]
+    mesh = next(sharding.mesh for sharding in shardings if any(sharding.spec))
+    chosen = _choose(operands, signature.operands, [sharding.spec for sharding in shardings], mesh)
+    return Placement(mesh, tuple(chosen.items()))
+
+
+def moved(array: Any, sharding: Any) -> Any:
+    """With that sharding in its type."""
+    own = jax.typeof(array).sharding
+    if own.spec == sharding.spec or not any((*own.spec, *sharding.spec)):
+        return array
+    mesh = own.mesh if sharding.mesh.empty else sharding.mesh
+    with jax.sharding.use_abstract_mesh(mesh):
+        return jax.sharding.reshard(array, sharding.spec)  # type: ignore[no-untyped-call]
+
+
+def typed(types: Sequence[Any], signature: Signature, placement: Placement) -> list[Any]:
+    """The results' types, with their shardings."""
+    return [kind.update(sharding=placement.sharding(own)) for kind, own in zip(types, signature.results, strict=True)]
+
+
+def explicit(placement: Placement, local: Local, signature: Signature, operands: Sequence[Any]) -> list[Any]:
+    mesh, chosen = placement.mesh, dict(placement.chosen)
+    with jax.sharding.use_abstract_mesh(mesh):
+        sharded = jax.shard_map(
+            partial(_summed, local, signature, mesh, chosen),
+            in_specs=_specs(signature.operands, chosen),
+            out_specs=_specs(signature.results, chosen),
+            axis_names=frozenset(mesh.explicit_axes),
+            check_vma=False,
+        )
+        return list(sharded(*map(moved, operands, map(placement.sharding, signature.operands))))
+
+
+def automatic(target: Target, local: Local, identity: str, signature: Signature, operands: Sequence[Any]) -> list[Any]:
+    """`identity` determines what `local` computes."""
+    if not any(map(any, signature.operands)):
+        return list(local({}, *operands))
+    if not target.compiled_here:
+        raise ValueError(
+            "the program is for export, or for devices that are not here, and has automatic mesh axes; "
+            "expected explicit axes or a shard_map, as gpuconv cannot take part in its compilation"
+        )
+
+    def partition(_: Any, given: Sequence[Any], results: Sequence[Any]) -> tuple[Any, ...]:
+        arrays, labels = (*given[1:], *results), (*signature.operands, *signature.results)
+        mesh, specs = _decoded(arrays)
+        chosen = _choose(arrays, labels, specs, mesh)
+
+        def shard(_: Any, *own: Any) -> Any:
+            if EDGE in chosen:
+                own = tuple(map(partial(_without_padding, chosen[EDGE]), own, given[1:], signature.operands))
+            return _summed(local, signature, mesh, chosen, *own)
+
+        def shardings(labels: Sequence[Labels]) -> tuple[Any, ...]:
+            return tuple(NamedSharding(mesh, spec) for spec in _specs(labels, chosen))
+
+        return mesh, shard, shardings(signature.results), shardings([(), *signature.operands])
+
+    def whole(_: Any, *own: Any) -> Any:
+        return tuple(local({}, *own))
+
+    call: Any = custom_partitioning(whole)  # type: ignore[no-untyped-call]
+    call.def_partition(partition, decode_shardings=False, sharding_rule=_rule(signature))
+    # The program names the callback only by its address, which the persistent cache could take for another's.
+    digest = np.frombuffer(hashlib.sha256(identity.encode()).digest(), np.uint8)
+    return list(call(digest, *operands))
+
+
+def _rule(signature: Signature) -> Any:
+    def mappings(side: str, arrays: Sequence[Labels]) -> tuple[Any, ...]:
+        return tuple(
+            ArrayMapping(*(label or f"{side}{at}_{axis}" for axis, label in enumerate(labels)))  # type: ignore[no-untyped-call]
+            for at, labels in enumerate(arrays)
+        )
+
+    return SdyShardingRule(mappings("in", [(None,), *signature.operands]), mappings("out", signature.results))
+
+
+def _without_padding(axes: Axes, shard: Any, whole: Any, labels: Labels) -> Any:
+    if EDGE not in labels or whole.shape[axis := labels.index(EDGE)] % jax.lax.axis_size(axes) == 0:
+        return shard
+    edges = jax.lax.axis_index(axes) * shard.shape[axis] + jax.lax.broadcasted_iota(np.int32, shard.shape, axis)
+    return jnp.where(edges < whole.shape[axis], shard, -1 if shard.dtype == np.int32 else 0)
+
+
+def _decoded(arrays: Sequence[Any]) -> tuple[Mesh, list[Any]]:
+    """A mesh on which the arrays' shardings can be written, and their specs. XLA does not tell the user's own."""
+    devices = np.array(arrays[0].sharding._device_assignment)
+    for shape in _factorisations(len(devices)):
+        mesh = Mesh(devices.reshape(shape), tuple(f"axis{at}" for at in range(len(shape))))
+        specs = [_spec_on(mesh, array) for array in arrays]
+        if all(
+            NamedSharding(mesh, spec).is_equivalent_to(array.sharding, array.ndim)
+            for array, spec in zip(arrays, specs, strict=True)
+        ):
+            return mesh, specs
+    raise ValueError(f"the arrays have {[array.sharding for array in arrays]}; expected shardings on one mesh")
+
+
+def _factorisations(number: int) -> Iterator[tuple[int, ...]]:
+    """Into primes, in every order."""
+    if number == 1:
+        yield ()
+    for factor in range(2, number + 1):
+        if number % factor == 0 and all(factor % smaller for smaller in range(2, factor)):
+            yield from ((factor, *rest) for rest in _factorisations(number // factor))
+
+
+def _spec_on(mesh: Mesh, array: Any) -> Any:
+    """Read off from how far a shard moves for one step along each axis of the mesh."""
+    shards = array.sharding.devices_indices_map((mesh.size,) * array.ndim)
+    entries: list[list[tuple[int, str]]] = [[] for _ in range(array.ndim)]
+    for name, step in zip(mesh.axis_names, np.eye(len(mesh.axis_names), dtype=int), strict=True):
+        moves = [piece.start or 0 for piece in shards[mesh.devices[tuple(step)]]]
+        if any(moves):
+            entries[int(np.argmax(moves))].append((-max(moves), name))
+    return PartitionSpec(*(tuple(name for _, name in sorted(entry)) or None for entry in entries))  # type: ignore[no-untyped-call]
