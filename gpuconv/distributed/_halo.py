@@ -90,5 +90,7 @@ def _swap(
 ) -> None:
     """Rows travel as bytes, so that no backend has to know their dtype."""
     size = math.prod(sent.shape[1:]) * sent.element_size()
-    buffers = [tensor.view(-1).view(torch.uint8) for tensor in (received, sent)]
-    dist.all_to_all_single(*buffers, [size * rows for rows in from_each], [size * rows for rows in to_each], group)
+    received, sent = (tensor.view(-1).view(torch.uint8) for tensor in (received, sent))
+    dist.all_to_all_single(
+        received, sent, [size * rows for rows in from_each], [size * rows for rows in to_each], group
+    )

@@ -47,7 +47,8 @@ def _signature(of: Sum, batch: Shape, operands: Sequence[Any]) -> sharding.Signa
     def rows(index: str) -> sharding.Labels:
         return EDGE if index == EDGE else None, None
 
-    values, results = {}, {}
+    values: dict[int, sharding.Labels] = {}
+    results: dict[int, sharding.Labels] = {}
     for term in of.terms:
         form = term.operation.form
         values |= {at: rows(form[name].index) for at, name in zip(term.values, form.inputs, strict=True)}
