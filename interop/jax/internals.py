@@ -65,7 +65,8 @@ def _lowered(lower: Rule, platform: str, context: Any, *operands: Any, **paramet
     axes = module.axis_context
     explicit = any(kind.sharding.mesh.are_all_axes_explicit for kind in context.avals_in)
     if isinstance(axes, ShardingContext) and axes.num_devices > 1 and not explicit:
-        devices = () if module.lowering_parameters.for_export else tuple(jax.devices(platform)[: axes.num_devices])
+        backend = None if module.lowering_parameters.for_export else module.backend
+        devices = tuple(backend.devices()[: axes.num_devices]) if backend else ()
         target = Target(platform, True, len(devices) == axes.num_devices)
         if target.compiled_here:
             # `custom_partitioning` wants devices, but only their count matters. Asking jax for the real ones would

@@ -153,6 +153,21 @@ def uneven_shards_and_sharded_nodes():
         assert_close(jax.jit(by_x(conv))(*put(mesh, P("edges"), *VALUES, *INDICES)), expected, 1e-12)
 
 
+def checkpointed_layers_in_a_scan():
+    def gradients(convolve):
+        def energy(x, *by_edge):
+            layer = jax.checkpoint(lambda z, _: (jnp.sin(convolve(x + z[0, 0], *by_edge)), None))
+            return jax.lax.scan(layer, jnp.zeros(CASE.dz.shape), length=2)[0].sum()
+
+        return jax.grad(energy, (0, 1, 2))
+
+    expected = right_value(gradients(right_conv), *VALUES, *INDICES)
+    for kind in KINDS:
+        with jax.set_mesh(mesh := mesh_of(kind)):
+            arguments = *put(mesh, P(), CASE.x), *put(mesh, P("edges"), CASE.y, CASE.w, *INDICES)
+            assert_close(run_in_shards(gradients(conv), *arguments)[0], expected, 1e-12)
+
+
 def edges_in_shard_map():
     mesh = mesh_of("auto")
 
@@ -206,6 +221,7 @@ CHECKS = (
     radial_weights_and_harmonics,
     batches_rows_and_meshes_of_two_axes,
     uneven_shards_and_sharded_nodes,
+    checkpointed_layers_in_a_scan,
     edges_in_shard_map,
     parts_in_shard_map,
     export,
