@@ -11,9 +11,22 @@ from ._bench.problems import problem
 from ._conv import conv, conv_vjp
 from ._graph import Graph
 from ._options import Options
+from ._radial import Radial
 from ._reference import TOLERANCES, Reference, random_inputs
+from ._table import RadialTable
 from ._tensor_product import TensorProduct
 from .interop.device import Device
+
+_EVERY_MODE = [
+    (1, 1, 1, "uvw", True),
+    (1, 0, 2, "uvu", True),
+    (0, 0, 0, "uvv", True),
+    (0, 0, 1, "uuw", True),
+    (0, 0, 0, "uuu", False),
+    (0, 0, 4, "uvuv", True),
+    (0, 0, 3, "uvu<v", True),
+    (0, 0, 1, "u<vw", True),
+]
 
 
 @dataclass(frozen=True)
@@ -51,30 +64,56 @@ def check(device: Device) -> Iterator[Outcome]:
         for dtype in dtypes:
             yield _run(device, name, tp, nodes, dtype)
     yield _run(device, "long rows, in tiles", channelwise("32x0e+8x1o", "0e+1o"), 3, "float32", limit=14_000)
+    for shared in (False, True):
+        mixed = TensorProduct(
+            "5x0e+33x1o", "5x1o+0e", "5x1o+7x1o+33x0e+10x1o+25x1o", _EVERY_MODE, shared_weights=shared
+        )
+        yield _run(device, f"every mode, {'shared' if shared else 'per edge'}", mixed, 12, "float32")
+    for kind in ("Radial", "RadialTable"):
+        yield _run(device, kind, cases[0][1], 12, "float64", kind=kind)
 
 
-def _run(device: Device, name: str, tp: TensorProduct, nodes: int, dtype: str, limit: int | None = None) -> Outcome:
+def _run(
+    device: Device, name: str, tp: TensorProduct, nodes: int, dtype: str, limit: int | None = None, kind: str = ""
+) -> Outcome:
     """Edges in no order, with self-loops, repeats, a node that has none, and NaN on dropped ones."""
     edges = 500 + 2 * nodes
     senders, receivers = np.random.default_rng(0).integers(nodes - 1, size=(2, edges))
     senders[3], receivers[7], senders[11] = -1, nodes, 2**32 + 1
     kept = ~np.isin(np.arange(edges), (3, 7, 11))
-    inputs = random_inputs(tp, nodes, edges, dtype)
-    inputs["y"][~kept] = inputs["w"][~kept] = np.nan
-    plain = inputs | {operand: inputs[operand][kept] for operand in "yw"}
+    inputs, per_edge = random_inputs(tp, nodes, edges, dtype), "y" if tp.shared_weights else "yw"
+    # Weights that are linear in a length: both a Radial and a table give them exactly.
+    lengths, slopes = np.where(kept, np.linspace(0.1, 1, edges), np.nan), inputs["w"][:1].copy()
+    if kind:
+        inputs["w"] = lengths[:, None] * slopes
+    for operand in per_edge:
+        inputs[operand][~kept] = np.nan
+    plain = inputs | {operand: inputs[operand][kept] for operand in per_edge}
     reference = Reference(tp, plain, senders[kept], receivers[kept], np.arange(nodes))
 
     runs = []
     with device.active():
         x, y, w, dz = map(device.from_host, inputs.values())
+        if kind == "Radial":
+            w = Radial(device.from_host(lengths[:, None]), device.from_host(slopes))
+        elif kind:
+            w = RadialTable.fit(lambda r: r[:, None] * slopes, 1.0)(device.from_host(lengths), check=False)
         for options in (Options(workspace_limit=limit), Options(workspace_limit=limit, threads=1)):
             graph = Graph(
                 senders=device.from_host(senders), receivers=device.from_host(receivers), num_nodes=nodes, check=False
             )
-            results = conv(tp, x, y, w, graph, options=options), *conv_vjp(tp, x, y, w, graph, dz, options=options)
+            z, (dx, dy, dw) = (
+                conv(tp, x, y, w, graph, options=options),
+                conv_vjp(tp, x, y, w, graph, dz, options=options),
+            )
+            results = z, dx, dy, dw.hidden if kind == "Radial" else dw
             runs.append(dict(zip("zxyw", map(device.to_host, results), strict=True)))
     first, second = runs
-    error = reference.error(first | {operand: first[operand][kept] for operand in "yw"})
-    if first["y"][~kept].any() or first["w"][~kept].any():
+    found, error = first | {operand: first[operand][kept] for operand in per_edge}, 0.0
+    if kind:
+        right = reference.expected["w"] @ slopes[0]
+        error = np.abs(found.pop("w").ravel() - right).max() / np.abs(right).max()
+    error = max(error, reference.error(found))
+    if any(first[operand][~kept].any() for operand in per_edge):
         error = np.inf
     return Outcome(name, dtype, error, all(first[key].tobytes() == second[key].tobytes() for key in first))

@@ -173,6 +173,10 @@ def _refined(target: _Target, section: tuple[float, float], degree: int, toleran
         # A function that is not smooth converges more slowly than its degree promises.
         least = 1.5 if len(tried) > 12 else 1.0
         intervals = min(_MOST_INTERVALS, math.floor(intervals * max(growth, least)) + 1)
+    # The last step may have gone too far.
+    fewer = math.ceil(intervals * 1.02 * (found.error / tolerance) ** (1 / degree))
+    if 2 <= fewer < intervals and (smaller := _section(target, section, fewer, degree)).error < tolerance:
+        return smaller
     return found
 
 

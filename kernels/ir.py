@@ -165,6 +165,8 @@ class For:
     step: Expr = 1
     nonempty: bool = False
     """A promise that start < stop."""
+    unroll: int = 0
+    """A bound for a compiler that would unroll it."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -249,6 +251,8 @@ class Kernel:
     scatters: bool = False
     """Whether the rows have to be cut into exactly PARTS runs, each done in order."""
     own_tasks: Expr | None = None
+    crowded: bool = False
+    """Whether it has more arrays than a backward pass, and so needs more registers for their addresses."""
 
     @property
     def tasks(self) -> Expr:

@@ -41,6 +41,7 @@ def contraction(plan: Schedule, placement: Placement) -> Kernel:
         + sum(2 * plan.form[name].width for name in placement.tables),
         walks=walks,
         scatters=placement.scatters,
+        crowded=len(placed) + 2 * len(placement.tables) > 7,
     )
 
 

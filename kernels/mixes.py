@@ -66,7 +66,9 @@ def to_right(domain: Domain, products: Sequence[Product], add: bool) -> Iterator
                     factor = _broadcast(block, product.left, start, _A, 0, c)
                     for total, vector in zip(totals, vectors, strict=True):
                         block.increase(total, [factor, vector])
-            outer.statements += _if_typed(domain, product, For(_A, 0, product.left.span.channels, block.statements))
+            outer.statements += _if_typed(
+                domain, product, For(_A, 0, product.left.span.channels, block.statements, unroll=2)
+            )
         span = target.span
         for n, (row, own) in enumerate(zip(rows, sums, strict=True)):
             block = Block(f"s{n}_")
@@ -97,7 +99,7 @@ def to_left(domain: Domain, products: Sequence[Product], add: bool) -> Iterator[
                 for n, vector in enumerate(_matrix(domain, outer, block, product, channel * stride + b, offsets)):
                     for totals, right in zip(sums, rights, strict=True):
                         block.increase(totals[n], [vector, right])
-                loop = For(STEP, 0, steps.count, [Lanes(lanes, steps.active, block.statements)])
+                loop = For(STEP, 0, steps.count, [Lanes(lanes, steps.active, block.statements)], unroll=1)
                 outer.statements += _if_typed(domain, product, loop)
         span = target.span
         pointer = outer.pointer(target.storage.name, channel * span.channel_stride + domain.start(target, _ROW))

@@ -44,6 +44,8 @@ class Tuning:
     """Columns of one node that run side by side: more favour DRAM bursts, fewer favour L2."""
     registers: int = 0
     """Launch bound on registers per thread in float32; float64 gets twice as many."""
+    crowded_registers: int = 0
+    """The same for a kernel with many arrays, as of a second derivative."""
 
     block_rows: int = 6
     block_vectors: int = 4
@@ -75,6 +77,7 @@ CUDA = Tuning(
     warps_per_block=4,
     columns_abreast=2,
     registers=128,
+    crowded_registers=168,
     block_rows=8,
     task_rows=8,
     slices=64,

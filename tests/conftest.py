@@ -3,6 +3,7 @@
 import itertools
 from dataclasses import replace
 from functools import cache, partial
+from importlib.util import find_spec
 
 import pytest
 
@@ -10,6 +11,9 @@ from gpuconv import interop, workspace
 from gpuconv.interop.cupy import cuda_device, recognise
 
 from .emulator.cupy import Cupy
+
+# `make gpu-check` has to run where little is installed. The test extra has it.
+collect_ignore = [] if find_spec("ml_dtypes") else ["api/test_halves.py"]
 
 EMULATOR = Cupy()
 interop.RECOGNISERS.append(partial(recognise, cupy=EMULATOR))

@@ -28,7 +28,7 @@ _HIDDEN = 64
 _MEMORY_ATOMS, _LARGE_ATOMS = 4096, 100_000
 _START, _SMOOTH_SHARE = 1.0, 0.9
 # Sets how rough the network is: at this gain its table needs as many rows as those of SevenNet-0's layers.
-_GAIN = 2.0
+_GAIN = 1.35
 
 
 def _hidden(lengths: NDArray[np.float64], cutoff: float) -> NDArray[np.float64]:
@@ -97,7 +97,7 @@ class _Layer:
     def reordered(self) -> None:
         """A bound on summing over edges first: just each node's hidden.T @ messages, and its two gradients."""
         degree = self.case.edges // self.case.nodes
-        hidden, messages = self.hidden[:degree].T.copy(), self.dz[:degree]
+        hidden, messages = self.hidden[:degree].T.copy(), self.dz[self.device.from_host(np.zeros(degree, int))]
         sums = hidden @ messages
         for _ in range(3 * self.case.nodes - 1):
             self.device.namespace.matmul(hidden, messages, out=sums)
@@ -209,7 +209,7 @@ def fusion(case: Case, device: Device, threads: int, budget: float) -> Rows:
     sizes: dict[str, Any] = {"num_nodes": graph.num_nodes, "num_edges": graph.num_edges, "dtype": case.dtype}
     report = partial(explain, case.tp, **sizes, derivative=2, weights=w, target="sm_90" if x.is_cuda else "cpu")
     whole = report().floor_bytes
-    limits = {"no limit": None} | {f"{int(share * whole) >> 20} MiB": int(share * whole) for share in (0.9, 0.55, 0)}
+    limits = {"no limit": None} | {f"{share * whole / 1e6:.3g} MB": int(share * whole) for share in (0.9, 0.55, 0)}
     options = {name: Options(fusion_limit=limit, workspace_limit=None) for name, limit in limits.items()}
     right = [result.cpu().numpy() for result in step(options["no limit"])]
     times = meters.medians({name: partial(step, one) for name, one in options.items()}, budget, least=1)

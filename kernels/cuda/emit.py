@@ -91,7 +91,8 @@ class _Printer:
         parameters = kernel.parameters
         self.writes = kernel.writes
         threads, abreast = 32 * tuning.warps_per_block, _abreast(kernel.columns, tuning)
-        blocks = max(1, 65536 // (threads * tuning.registers * self.itemsize // 4))
+        registers = tuning.crowded_registers if kernel.crowded else tuning.registers
+        blocks = max(1, 65536 // (threads * registers * self.itemsize // 4))
         declarations = [
             *(f"const {self.element(name)}* __restrict__ {name}" for name in parameters.reads),
             *(f"{self.element(name)}* __restrict__ {name}" for name in parameters.writes),
@@ -182,8 +183,8 @@ class _Printer:
                 yield f"// {text}"
             case ir.For(name, start, stop, body, step):
                 lowest, end, stride_text = (self.expression(bound) for bound in (start, stop, step))
-                if not isinstance(stop, int):
-                    yield "#pragma unroll 1"
+                if statement.unroll or not isinstance(stop, int):
+                    yield f"#pragma unroll {statement.unroll or 1}"
                 yield f"for (i64 {name.text} = {lowest}; {name.text} < {end}; {name.text} += {stride_text}) {{"
                 yield from self.block(body)
                 yield "}"

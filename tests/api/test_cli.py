@@ -5,10 +5,14 @@ import json
 import numpy as np
 import pytest
 
+import gpuconv
 from gpuconv import _check, _cli
-from gpuconv._bench import own, structures
+from gpuconv._bench import case as cases
+from gpuconv._bench import own, radial, structures
 from gpuconv._bench.case import Case
+from gpuconv._bench.studies import STUDIES
 from gpuconv._bench.table import render
+from gpuconv.interop import named_device
 
 
 def run(capsys, *arguments):
@@ -18,19 +22,19 @@ def run(capsys, *arguments):
 
 def test_check(device):
     outcomes = list(_check.check(device))
-    assert len(outcomes) == 7 and all(outcome.passed for outcome in outcomes), outcomes
+    assert len(outcomes) == 11 and all(outcome.passed for outcome in outcomes), outcomes
 
 
 def test_check_sees_one_slightly_wrong_path(capsys, monkeypatch):
     def wrong(*arguments, **options):
         dx, dy, dw = right(*arguments, **options)
-        dw[:, -1] *= 1.001
+        getattr(dw, "hidden", dw)[..., -1] *= 1.001
         return dx, dy, dw
 
     right = _check.conv_vjp
     monkeypatch.setattr(_check, "conv_vjp", wrong)
     status, output, _ = run(capsys, "check", "--device", "cpu")
-    assert status == 1 and output.count("FAILED") == 7
+    assert status == 1 and output.count("FAILED") == 11
 
 
 def test_explain(capsys):
@@ -108,6 +112,35 @@ def test_measuring_on_each_device(device, monkeypatch):
         own, "conv", lambda *arguments, right=own.conv, **options: right(*arguments, **options) * 1.0001
     )
     assert own.measure(small, device, 1, 0)["status"] == "wrong"
+
+
+def test_bench_through_the_frameworks(capsys):
+    options = "--problem tetris --atoms 8 --cutoff 2.6 --seconds 0 --peers e3nn --frameworks --json"
+    status, output, _ = run(capsys, "bench", *options.split())
+    found = (results := json.loads(output))["problems"]["tetris"]["contenders"]
+    assert status == 0 and all(found[name]["step"]["error"] < 2e-6 for name in ("e3nn", "gpuconv-torch", "gpuconv-jax"))
+    assert (
+        found["gpuconv-jax"]["step"]["speedup"]
+        == found["e3nn"]["step"]["seconds"] / found["gpuconv-jax"]["step"]["seconds"]
+    )
+    assert "the time of plain arrays" in render(results)
+
+
+@pytest.mark.parametrize("study", ["widths", "radial", "large", "fusion"])
+def test_studies(study, monkeypatch):
+    monkeypatch.setattr(radial, "_MEMORY_ATOMS", 16)
+    monkeypatch.setattr(radial, "_LARGE_ATOMS", 16)
+    monkeypatch.setattr(cases, "problem", lambda name: gpuconv.TensorProduct.channelwise("8x0e+8x1o", "0e+1o"))
+    rows = STUDIES[study](Case("small", structures.silicon(8, 4.0), "float32"), named_device("cpu"), 1, 0)
+    results = {"structure": {"name": "", "atoms": 8, "edges": 1, "cutoff": 4}, "device": "cuda", "dtype": "float32"}
+    text = render(results | {"problems": {"small": {"studies": {study: {"status": "ok", "rows": rows}}}}})
+    assert len(rows) >= 3 and all(label in text for label in rows)
+
+
+def test_a_study_sees_a_wrong_result(monkeypatch):
+    monkeypatch.setattr(radial, "Radial", lambda hidden, matrix: gpuconv.Radial(hidden, matrix * np.float32(1.001)))
+    with pytest.raises(RuntimeError, match="Radial gives a wrong result"):
+        radial.kinds(Case("nequip", structures.silicon(8, 4.0), "float32"), named_device("cpu"), 1, 0)
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,8 @@ import torch
 
 import gpuconv
 from gpuconv import Graph
+from gpuconv.interop import named_device
+from gpuconv.interop.cupy import cuda_device
 
 SUM = gpuconv.TensorProduct("0e", "0e", "0e", [(0, 0, 0, "uvu", False)])
 
@@ -37,7 +39,9 @@ CELL = np.array([[2.0, 0, 0], [0.9, 2.2, 0], [0.3, -0.5, 3.1]])
 
 @pytest.mark.parametrize("periodic", [True, False, (True, False, True), (False, True, False)])
 @pytest.mark.parametrize("atoms", [0, 1, 4])
-def test_positions(device, atoms, periodic):
+@pytest.mark.parametrize("emulated", [False, True])
+def test_positions(emulator, emulated, atoms, periodic):
+    device = cuda_device(emulator, 0) if emulated else named_device("cpu")
     positions, flags = np.random.default_rng(0).uniform(-2, 4, (atoms, 3)), np.broadcast_to(periodic, 3)
     cell = CELL * flags[:, None]
     graph, edges = Graph.from_positions(device.from_host(positions), cutoff=3.3, cell=cell, periodic=periodic)

@@ -8,13 +8,14 @@ import pytest
 import gpuconv
 from gpuconv._bench.problems import problem
 
-from ..oracle import assert_matches, sample, small
+from ..oracle import assert_matches, random_mixture, sample, small
 
 
 @pytest.mark.parametrize("backend", ["cpu", "emulator"])
-def test_address_arithmetic(backend, emulator):
+@pytest.mark.parametrize("tp", [small(), random_mixture(1, shared_weights=False), problem("diffdock")])
+def test_address_arithmetic(backend, emulator, tp):
     """Rows lie far apart in memory that is mostly never touched."""
-    case = sample(small(), nodes=6, edges=20)
+    case = sample(tp, nodes=6, edges=20)
     no_reserve = 0x4000
 
     def spread(array):
