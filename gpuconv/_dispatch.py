@@ -54,8 +54,8 @@ class _Checked:
             raise TypeError(
                 f"graph was built from {graph._describe()}; expected {device}, as x is: use graph.to(like=x)"
             )
+        weights.check_dtype(str(inputs["x"].dtype))
         dtype = common_dtype(arrays)
-        weights.check_dtype(dtype)
         self.dtype, self.itemsize = inputs["x"].dtype, inputs["x"].itemsize
         shapes = convolution_shapes(product, weights.source, graph)
         for label, operand, array in given:
@@ -159,10 +159,11 @@ def _check_outs(device: Device, inputs: dict[str, Any], outs: dict[str, Any]) ->
             raise ValueError(f"{label} is read-only; expected a writable array")
         several = array.size and array.ndim == 2 and len(array) > 1
         rows_overlap = several and abs(array.strides[0]) < array.shape[1] * array.itemsize
-        if rows_overlap or not device.viewable(array, whole=label == _label("matrix")):
+        whole = label == _label("matrix")
+        if rows_overlap or not device.viewable(array, whole):
             raise ValueError(
                 f"{label} has strides {array.strides} and address {device.address(array):#x}; "
-                "expected aligned, contiguous rows that do not overlap"
+                f"expected aligned, contiguous rows {'with no gaps' if whole else 'that do not overlap'}"
             )
         for name, other in (inputs | given).items():
             if name != label and device.overlap(array, other):

@@ -82,12 +82,15 @@ class _Target:
 
     def __init__(self, function: Callable[[Reals], Any], bounds: tuple[float, ...]) -> None:
         self._function, self.bounds = function, bounds
-        self.width, self.single = 0, False
+        self.width, self.single = 0, True
         self(np.array([bounds[0], (bounds[0] + bounds[1]) / 2]))
         self.value = self.slope = np.finfo(float).tiny
+        self.varies = False
+        """Whether it takes many values, as a function with a few steps does not."""
         for section in pairwise(bounds):
             for lengths in self.runs(_lengths(section, np.linspace(0, 1, _LEAST_SAMPLES + 1))):
                 values = self(lengths)
+                self.varies |= bool(np.diff(values, axis=0).any(axis=1).mean() > 0.5)
                 self.value = max(self.value, np.abs(values).max())
                 self.slope = max(self.slope, np.abs(_slopes(lengths, values)).max())
 
@@ -103,7 +106,8 @@ class _Target:
         if len(bad := lengths[~np.isfinite(values).all(axis=1)]):
             advice = "a larger `start`" if bad[0] < sum(self.bounds[:2]) / 2 else "a `start` and `cutoff` that avoid it"
             raise ValueError(f"function is not finite at length {bad[0]:.6g}; expected finite weights: pass {advice}")
-        self.width, self.single = width, values.dtype.kind == "f" and values.itemsize < 8
+        with np.errstate(over="ignore"):
+            self.width, self.single = width, self.single and bool((values.astype(np.float32) == values).all())
         return values.astype(np.float64, copy=False)
 
     def runs(self, lengths: Reals) -> Iterator[Reals]:
@@ -182,10 +186,12 @@ def _refined(target: _Target, section: tuple[float, float], degree: int, toleran
 
 def _advice(target: _Target, section: tuple[float, float], last: _Section, least: float, tolerance: float) -> str:
     near = 4 * (section[1] - section[0]) / _MOST_INTERVALS
-    if target.single:
-        advice = "it returns less than float64, and rounding hides its slopes"
+    if target.single and target.varies:
+        advice = "it computes in less than float64, and rounding hides its slopes"
     elif last.worst < target.bounds[0] + near:
         advice = "pass a larger `start`"
+    elif last.worst > target.bounds[-1] - near:
+        advice = "pass a smaller `cutoff`, or see that it computes in float64"
     else:
         advice = f"if it has a kink or a jump within {near:.1g} of there, pass that exact length in `breaks`"
     return (

@@ -101,6 +101,8 @@ def _joined(name: str, items: Any) -> str:
         raise ValueError(f"{name} has {len(items)} terms; expected at most {MAX_TERMS}")
     pieces = []
     for number, item in enumerate(items):
+        if isinstance(item, numbers.Number) or item is None:
+            raise ValueError(f"{name}[{number}] is {item}; expected a pair like (32, '1o'), in a list of them")
         if type(item) not in (list, tuple):
             pieces.append(str(item))
             continue

@@ -60,7 +60,7 @@ def precompile(
             for lean in variants:
                 cache.program(runtime, problem.settled(settings, runtime.tuning, None), lean, capturing=capturing)
     if example.table and framework:
-        framework.constant(example.table._numbers.key, like)
+        framework.constant(example.table._numbers, like)
     elif example.table:
         with (device := device_of("like", like)).active() as queue:
             device.constant(example.table._numbers, like.dtype, queue.capturing)

@@ -24,8 +24,9 @@ from .kernels.workspace import MANAGER
 
 def row_by_row(product: Product, x: Any, y: Any, weights: Weights) -> Any:
     arrays = {name: adopted(name, array) for name, array in {"x": x, "y": y, **weights.arrays}.items()}
-    device, dtype = common_device(arrays), common_dtype(arrays)
-    weights.check_dtype(dtype)
+    device = common_device(arrays)
+    weights.check_dtype(str(arrays["x"].dtype))
+    dtype = common_dtype(arrays)
     leading = leading_shape(product, weights.source, arrays, np)
     rows, width = math.prod(leading), product.widths["z"][0]
     if rows > MAX_COUNT:

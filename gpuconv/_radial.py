@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from .interop import framework_of, type_name
 from .interop.framework import CONTAINERS, Container, Framework
 
 
@@ -25,16 +24,8 @@ class Radial:
     """
 
     def __init__(self, hidden: Any, matrix: Any, *, types: Any = None) -> None:
-        for name, array in (("hidden", hidden), ("matrix", matrix), ("types", hidden if types is None else types)):
-            if not hasattr(array, "shape"):
-                raise TypeError(f"{name} has type {type_name(array)}; expected an array")
-        if len(matrix.shape) != (2 if types is None else 3) or 0 in tuple(matrix.shape[:-1]):
-            right = (
-                "(width, weight_numel), as there are no types" if types is None else "(num_types, width, weight_numel)"
-            )
-            raise ValueError(f"matrix has shape {tuple(matrix.shape)}; expected {right}, with at least one row")
+        # They are checked where they are used: a pytree also holds placeholders, batches and vmap's axes.
         self.hidden, self.matrix, self.types = hidden, matrix, types
-        self._framework = framework_of(hidden)
 
     def __repr__(self) -> str:
         shapes = [
@@ -43,26 +34,13 @@ class Radial:
         ]
         return "Radial(hidden={}, matrix={}, types={})".format(*shapes)
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {"hidden": self.hidden, "matrix": self.matrix, "types": self.types}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        Radial.__init__(self, **state)
-
 
 def _arrays(radial: Radial) -> tuple[Any, ...]:
     return (radial.hidden, radial.matrix) if radial.types is None else (radial.hidden, radial.matrix, radial.types)
 
 
 def _of_arrays(framework: Framework, arrays: Sequence[Any]) -> Radial:
-    radial = Radial.__new__(Radial)
-    radial.hidden, radial.matrix, radial.types = (*arrays, None)[:3]
-    radial._framework = framework
-    return radial
+    return Radial(*arrays[:2], types=arrays[2] if len(arrays) > 2 else None)
 
 
-CONTAINERS.append(
-    Container(
-        Radial, "gpuconv.Radial", ("hidden", "matrix", "types"), _arrays, _of_arrays, lambda radial: radial._framework
-    )
-)
+CONTAINERS.append(Container(Radial, "gpuconv.Radial", ("hidden", "matrix", "types"), _arrays, _of_arrays, None))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import reprlib
 from collections.abc import Callable, Iterable
-from itertools import islice
+from itertools import islice, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,6 +21,8 @@ from .kernels.definitions import Knots
 _FORMAT = 1
 _MOST_BREAKS = 30
 _LEAST_TOLERANCE = 1e-10
+# A share of the whole range. In a shorter section, float32 rounding would swamp the slopes.
+_LEAST_SECTION = 1e-3
 
 
 class Tabulated(NamedTuple):
@@ -102,7 +104,11 @@ class RadialTable:
             raise ValueError(
                 f"breaks is {reprlib.repr(inner)}; expected at most {_MOST_BREAKS}, from {start} to {cutoff}"
             )
-        found = _fitting.fit(function, tuple(sorted({start, *inner, cutoff})), tolerance)
+        bounds, least = tuple(sorted({start, *inner, cutoff})), _LEAST_SECTION * (cutoff - start)
+        for first, second in pairwise(bounds):
+            if second - first < least:
+                raise ValueError(f"breaks puts knots at {first} and {second}; expected them at least {least:.2g} apart")
+        found = _fitting.fit(function, bounds, tolerance)
         table = cls.__new__(cls)
         table._fill(found.knots, found.coefficients, tolerance, found.value_error, found.slope_error)
         return table

@@ -59,7 +59,8 @@ def convolve(
 
 def _promoted(framework: Framework, arrays: dict[str, Any], weights: Weights) -> dict[str, Any]:
     arrays = dict(zip(arrays, framework.promoted(list(arrays.values())), strict=True))
-    weights.check_dtype(common_dtype(arrays, framework))
+    weights.check_dtype(framework.dtype_name(arrays["x"]))
+    common_dtype(arrays, framework)
     return arrays
 
 
@@ -115,9 +116,14 @@ def _alike(rows: Any, shape: Sequence[Any]) -> bool:
 
 
 def operations(product: Product, wrt: tuple[str, ...], source: Source, graph: bool, settings: tuple[Any, ...]) -> Calls:
-    # torch.compile may have made a symbol of any int, and `index` pins it to its value.
-    pinned = tuple([operator.index(value) if type(value) is int else value for value in settings])
-    return _constant(product.pickled, wrt, (source.hidden, source.types, source.knots), graph, pinned)
+    return _constant(
+        product.pickled, wrt, _pinned((source.hidden, source.types, source.knots)), graph, _pinned(settings)
+    )
+
+
+def _pinned(values: tuple[Any, ...]) -> tuple[Any, ...]:
+    """torch.compile may have made a symbol of any int, and `index` pins it to its value."""
+    return tuple([operator.index(value) if type(value) is int else value for value in values])
 
 
 def _constant(*arguments: Any) -> Calls:

@@ -32,8 +32,11 @@ class Weights(NamedTuple):
         return (*wrt[:-1], *self.arrays) if "w" in wrt else wrt
 
     def check_dtype(self, dtype: str) -> None:
-        if self.table is not None and dtype not in ("float32", "float64"):
-            raise TypeError(f"lengths has dtype {dtype}; expected float32 or float64: 16 bits are too few for a length")
+        """Takes that of x."""
+        if self.table is not None and dtype in ("float16", "bfloat16"):
+            raise TypeError(
+                f"x has dtype {dtype}; expected float32 or float64 with a table: 16 bits are too few for a length"
+            )
 
     def on_device(
         self, device: Device, inputs: Mapping[str, Any], rows: tuple[int, ...], capturing: bool, stream: Any = None
@@ -60,7 +63,7 @@ class Weights(NamedTuple):
         if self.table is not None:
             if self.check and framework.on_host(inputs["lengths"]):
                 _check_lengths(self.table, framework.to_host(inputs["lengths"]))
-            return {"table": framework.constant(self.table._numbers.key, inputs["x"])}, ()
+            return {"table": framework.constant(self.table._numbers, inputs["x"])}, ()
         if self.types is None:
             return {}, ()
         same_place(framework, {"x": inputs["x"], "types": self.types})
@@ -87,10 +90,20 @@ def unpack(product: Product, w: Any) -> Weights:
         if w.table.weight_numel != width:
             raise ValueError(f"w is from a table of {w.table.weight_numel} weights; expected weight_numel, {width}")
         return Weights(w.table._source, {"lengths": w.lengths}, None, w.table, w.check)
+    for name, array in (
+        ("hidden", w.hidden),
+        ("matrix", w.matrix),
+        ("types", w.hidden if w.types is None else w.types),
+    ):
+        if not hasattr(array, "shape"):
+            raise TypeError(f"{name} has type {type_name(array)}; expected an array")
     # torch.compile may have made a symbol of any length, and `index` pins it to its value.
     shape = [operator.index(length) for length in w.matrix.shape]
-    if len(shape) != 2 + (w.types is not None) or shape[-1] != width:
-        right = (*shape[-2 - (w.types is not None) : -1], width)
+    if len(shape) != 2 + (w.types is not None) or 0 in shape[:-1]:
+        axes = "(width, weight_numel), as there are no types" if w.types is None else "(num_types, width, weight_numel)"
+        raise ValueError(f"matrix has shape {tuple(shape)}; expected {axes}, with at least one row")
+    if shape[-1] != width:
+        right = (*shape[: w.types is not None], *w.hidden.shape[-1:], width)
         raise ValueError(f"matrix has shape {tuple(shape)}; expected {right}: weight_numel wide")
     return Weights(
         Source(shape[-2], 0 if w.types is None else shape[0]), {"hidden": w.hidden, "matrix": w.matrix}, w.types

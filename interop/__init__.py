@@ -15,10 +15,11 @@ RECOGNISERS: list[Callable[[Any], Device | None]] = [numpy.recognise, cupy.recog
 
 def framework_of(array: Any) -> Framework | None:
     """The adapter for a torch or jax array. Whoever holds one has imported its library."""
-    if "torch" in sys.modules and isinstance(array, getattr(sys.modules["torch"], "Tensor", ())):
+    # torch.compile traces this, and would guard on all of sys.modules.
+    if hasattr(array, "__torch_dispatch__"):
         from . import torch
 
-        return torch
+        return torch if isinstance(array, torch.namespace.Tensor) else None
     if "jax" in sys.modules and isinstance(array, getattr(sys.modules["jax"], "Array", ())):
         from . import jax
 

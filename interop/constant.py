@@ -20,6 +20,14 @@ class Constant:
         self.row, self.key = row, key
         self._copies: dict[Hashable, Any] = {}
 
+        def outside_tracing(function: Callable[..., Any], *arguments: Any) -> Any:
+            return function(*arguments)
+
+        # torch.compile keeps the result of a function with this mark as a constant, under the function's name.
+        outside_tracing.__name__ = f"constant_{key[:16]}"
+        outside_tracing._dynamo_marked_constant = True  # type: ignore[attr-defined]
+        self.outside_tracing = outside_tracing
+
     def copy(self, place: Hashable, make: Callable[[], Any]) -> Any:
         if place not in self._copies:
             self._copies.setdefault(place, make())

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Protocol
 from numpy.typing import NDArray
 
 from ..kernels.runtime import Runtime
+from .constant import Constant
 
 
 class Container(NamedTuple):
@@ -21,8 +22,12 @@ class Container(NamedTuple):
     flatten: Callable[[Any], tuple[Any, ...]]
     unflatten: Callable[[Any, Sequence[Any]], Any]
     """Takes the adapter and the arrays, which may be placeholders of any type."""
-    adapter: Callable[[Any], Any]
-    """None for an instance that holds NumPy or CuPy arrays."""
+    adapter: Callable[[Any], Any] | None
+    """Gives that of an instance, if instances belong to one library."""
+
+    def opens(self, instance: Any, adapter: Any) -> bool:
+        """Whether a framework sees the instance's arrays as leaves."""
+        return self.adapter is None or self.adapter(instance) is adapter
 
 
 CONTAINERS: list[Container] = []
@@ -61,8 +66,8 @@ class Framework(Protocol):
     def from_host(self, array: NDArray[Any], like: Any) -> Any:
         """On the device of `like`. If that is None, on one that every machine has."""
 
-    def constant(self, key: str, like: Any) -> Any:
-        """The row of `constant.by_key(key)`, with the device and dtype of `like`."""
+    def constant(self, numbers: Constant, like: Any) -> Any:
+        """Their row, with the device and dtype of `like`."""
 
     def on_host(self, array: Any) -> bool:
         """Whether its values can be read now, with no wait for a device."""

@@ -29,6 +29,10 @@ _GOOD_TILE = 64 * CUT
 _FALLBACKS = ((False, _GOOD_TILE, _WORKERS_SHARE), (True, CUT, _WORKERS_SHARE), (True, 0, 0), (False, 0, 0))
 
 
+class LimitError(ValueError):
+    pass
+
+
 class Block(NamedTuple):
     """A buffer that is live from launch `first` up to, and not including, launch `end`."""
 
@@ -166,7 +170,7 @@ def fit(plan_for: Callable[[bool], Plan], counts: Mapping[str, int], limit: int 
     if limit == DEFAULT_LIMIT:
         # Only a product that mixes channels at its nodes, or 16-bit results, can need this much. Nobody asked to fail.
         return fit(plan_for, counts, min(least) + limit, threads)
-    raise ValueError(f"workspace_limit is {limit}; expected at least {min(least)} bytes, the minimum for this call")
+    raise LimitError(f"workspace_limit is {limit}; expected at least {min(least)} bytes, the minimum for this call")
 
 
 def _longest_tile(lay_out: Callable[[int], Arena], tiles: range, limit: int) -> Arena:

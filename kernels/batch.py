@@ -84,10 +84,7 @@ class Batch:
             self._runtime.expect_writes(scratch, self.size)
         first = [*values, *results, *[walk[at] + offset for at, offset in self._lookups]]
         for addresses in _members(first, self._batch, self._steps) if self._batch else (first,):
-            if scratch is None:
-                self._call.run(queue, addresses)
-            else:
-                self._call.launch([*addresses, scratch])
+            self._call.run(queue, addresses, scratch)
 
 
 _batches: dict[tuple[object, ...], Batch] = {}

@@ -33,6 +33,7 @@ class Buffers:
         self._domain = Domain(SHARED, EDGE, tuning, self._itemsize)
         self._scratch: dict[str, Storage] = {}
         self._transposes: dict[Array, Array] = {}
+        self._copies: dict[str, int] = {}
         self.written: set[str] = set()
         self.slices: dict[str, int] = {}
         self.values: dict[str, Storage] = {}
@@ -45,16 +46,20 @@ class Buffers:
             elif operand.index != EDGE:
                 self.values[name] = self.scratch(name, operand, EDGE)
                 self.partials[name] = self.scratch(partial_name(name), operand, EDGE)
+        typed = {t.spans[1].operand for d in form.definitions for t in d.terms if isinstance(t, Mix) and t.types}
         for name, result in self._results.items():
             operand, slices = form[name], 1
-            if operand.index == SHARED and not (tuning.lean or form.typed):
-                slices = max(1, min(tuning.slices, _SLICES_BYTES // (self._itemsize * max(operand.width, 1))))
+            # Each slice has two rows: see `jobs.add_to_slice`. Typed matrices are too large for that.
+            self._copies[name] = 1
+            if operand.index == SHARED and name not in typed:
+                affordable = _SLICES_BYTES // (2 * self._itemsize * max(operand.width, 1))
+                slices = 1 if tuning.lean else max(1, min(tuning.slices, affordable))
+                self._copies[name] = 2 * slices
             self.partials[name] = result
-            if operand.index != EDGE and operand.width and (self._half or slices > 1):
-                wider = replace(operand, segments=operand.segments * slices)
+            if operand.index != EDGE and operand.width and (self._half or self._copies[name] > 1):
+                wider = replace(operand, segments=operand.segments * self._copies[name])
                 self.partials[name] = self.scratch(f"{result.name}_sums", wider, EDGE)
-            if operand.index == SHARED:
-                self.slices[self.partials[name].name] = slices
+            self.slices[self.partials[name].name] = slices
 
     def _given(self, name: str, operand: Operand) -> Storage:
         return given(name, operand, self._tuning, self._itemsize)
@@ -119,8 +124,8 @@ class Buffers:
 
     def clear_sums(self) -> Iterator[Kernel]:
         """The partials by shared operands are only ever added to."""
-        sums = [(self.partials[name], self._form[name].width) for name in self._results]
-        if shared := [(s, self.slices[s.name] * width) for s, width in sums if s.index == SHARED and width]:
+        sums = [(self.partials[name], self._copies[name] * self._form[name].width) for name in self._results]
+        if shared := [(storage, width) for storage, width in sums if storage.index == SHARED and width]:
             self.written.update(storage.name for storage, _ in shared)
             yield stages.clear(self._domain, shared)
 
@@ -137,7 +142,7 @@ class Buffers:
             sums, width = self.partials[name], self._form[name].width
             if sums != result and result.index == SHARED:
                 target, source = (Array(storage, Span(name, 0, width)) for storage in (result, sums))
-                jobs = spreads.add_slices(self._domain, target, source, self.slices[sums.name], width)
+                jobs = spreads.add_slices(self._domain, target, source, self._copies[name], width)
                 yield self._domain.kernel(f"deliver_{name}", Split(1), list(jobs), frozenset([result.name]))
             elif sums != result:
                 yield stages.copy(f"deliver_{name}", replace(self._domain, index=result.index), [(result, sums, width)])

@@ -34,6 +34,7 @@ class Problem:
     form: Callable[[], Form] = field(compare=False, repr=False)
     atomics: bool = False
     groups: Groups | None = None
+    scatters: bool = True
 
     def settled(self, settings: Settings, tuning: Tuning, counts: Mapping[str, int] | None) -> Problem:
         """With the choices that change its kernels. With no `counts`, any fusion limit is taken to be met."""
@@ -53,9 +54,8 @@ class NotCompiledError(RuntimeError):
 
 @lru_cache(maxsize=4)
 def generate(problem: Problem, tuning: Tuning) -> tuple[Plan, list[Kernel]]:
-    return make_plan(
-        problem.form(), problem.owners, replace(tuning, atomics=problem.atomics), problem.dtype, problem.groups
-    )
+    tuning = replace(tuning, atomics=problem.atomics, parts=tuning.parts * problem.scatters)
+    return make_plan(problem.form(), problem.owners, tuning, problem.dtype, problem.groups)
 
 
 @lru_cache(maxsize=2 * _MOST_PROGRAMS)

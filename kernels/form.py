@@ -137,7 +137,7 @@ class Form:
             whole = names[0] == own.name and term.spans[0].channels == own.width
             return alike and whole and indices[:2] == [EDGE, SHARED] and SHARED not in indices[2:]
         if isinstance(term, Spread):
-            placed = names[0] == own.name or indices[0] == own.index
+            placed = SHARED not in indices and (names[0] == own.name or indices[0] == own.index)
         else:
             placed = names[1] != own.name and SHARED not in indices[::2]
             placed &= not typed or (own.index, indices[1]) == (EDGE, SHARED)

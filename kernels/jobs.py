@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from .block import Block
 from .definitions import Span
 from .form import EDGE, SHARED
-from .ir import COLUMN, COLUMN_END, TASK, Expr, For, If, Kernel, Let, Lookup, Name, Statement, count_of, op
+from .ir import COLUMN, COLUMN_END, TASK, Expr, For, If, Kernel, Let, Lookup, Name, Statement, Store, count_of, op
 from .moves import runs_of
 from .storage import Storage
 from .tiles import OWN_BEGIN, OWN_END, REACH, own_positions
@@ -34,6 +35,16 @@ class Array(NamedTuple):
 
     storage: Storage
     span: Span
+
+
+def add_to_slice(block: Block, target: Array, at: Expr, values: Sequence[tuple[int, Expr]], width: int) -> None:
+    """Adds to the task's slice of a shared partial: `width` sums, and then what rounding has taken from each."""
+    pointer = block.pointer(target.storage.name, TASK * (2 * width) + at + target.span.offset)
+    for offset, value in values:
+        total, lost = block.load(pointer, 1, [offset, width + offset])
+        term = block.compute("add", value, lost)
+        new = block.compute("add", total, term)
+        block.statements.append(Store(pointer, 1, ((offset, new), (width + offset, term - (new - total)))))
 
 
 class Split(NamedTuple):

@@ -11,8 +11,8 @@ from typing import NamedTuple
 from .block import Block
 from .definitions import TYPES
 from .form import EDGE, SHARED
-from .ir import STEP, TASK, Expr, For, If, Lanes, Let, Lookup, Name, Prefetch, Statement, Store, StoreSums, op
-from .jobs import HIGH, JOB, LOW, Array, Domain, Job, Strip, strips
+from .ir import STEP, Expr, For, If, Lanes, Let, Lookup, Name, Prefetch, Statement, Store, StoreSums, op
+from .jobs import HIGH, JOB, LOW, Array, Domain, Job, Strip, add_to_slice, strips
 from .tiles import OWN_END
 
 # A sum over rows stays in registers for this many, whose panels fit L1. It also bounds the rounding error.
@@ -139,7 +139,7 @@ def to_own_matrix(domain: Domain, products: Sequence[Product], add: bool) -> Ite
         yield Job(strip.count * runs, [For(_ROW, LOW, HIGH, [body])], _share(products, strip, lanes))
 
 
-def to_shared_matrix(domain: Domain, products: Sequence[Product], slice_stride: int) -> Iterator[Job]:
+def to_shared_matrix(domain: Domain, products: Sequence[Product], width: int) -> Iterator[Job]:
     """Adds the same, summed over the task's rows, to the task's slice."""
     tuning, target = domain.tuning, products[0].matrix
     channels, lanes = products[0].right.span.channels, domain.lanes(products[0].right.span.channels)
@@ -174,11 +174,10 @@ def to_shared_matrix(domain: Domain, products: Sequence[Product], slice_stride: 
                 )
             outer.statements += loops
             stride = target.span.channel_stride
-            pointer = outer.pointer(target.storage.name, TASK * slice_stride + a * stride + b + target.span.offset)
-            values = (
+            values = [
                 (n * stride + v * lanes, total) for n, totals in enumerate(sums) for v, total in enumerate(totals)
-            )
-            outer.statements.append(Store(pointer, 1, tuple(values), add=True))
+            ]
+            add_to_slice(outer, target, a * stride + b, values, width)
             body = For(first_row, LOW, HIGH, [Lanes(lanes, strip.active, outer.statements)], step=_ROWS_PER_SUM)
             work = _share(products, strip, lanes) * band.count * band.vectors // target.span.channels
             yield Job(strip.count * band.count, [body], work)

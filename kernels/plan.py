@@ -13,6 +13,7 @@ from .definitions import TYPES
 from .dtypes import is_half
 from .ir import Expr, Parameters
 from .lazy import lazy
+from .walk import array_lengths
 
 Rows = Literal["index", "part", "worker", "tile", "cut"]
 """A row for each row of an index; that for each private copy; or one for each thread, position or cut."""
@@ -70,8 +71,14 @@ class Plan:
     dtype: str = "float32"
     """Of the inputs and outputs."""
     longest_tile: int | None = None
-    walks: bool = True
-    """Whether there is a graph. With none, each edge stands alone and a tile may end anywhere."""
+    owners: tuple[str, ...] = ()
+    """With none, each edge stands alone and a tile may end anywhere."""
+    scattered: tuple[str, ...] = ()
+    """The indices whose sums go through private copies."""
+
+    @property
+    def walks(self) -> bool:
+        return bool(self.owners)
 
     @property
     def halves(self) -> tuple[str, ...]:
@@ -88,8 +95,9 @@ class Plan:
 
     @lazy
     def lookups(self) -> tuple[str, ...]:
-        """TYPES comes first, if it is used."""
-        names = dict.fromkeys(name for launch in self.launches for name in launch.parameters.lookups)
+        """TYPES comes first, if it is used. All of a graph's are here, so that a Form's Plans take the same ones."""
+        used = (name for launch in self.launches for name in launch.parameters.lookups)
+        names = dict.fromkeys((*array_lengths(dict.fromkeys(self.owners, 0), 0), *used))
         return tuple(sorted(names, key=lambda name: name != TYPES))
 
     @lazy

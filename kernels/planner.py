@@ -45,11 +45,12 @@ def make_plan(
         tuple(with_lifetimes(planner.work, planner.buffers.allocations())),
         form.inputs,
         tuple(map(partial_name, form.wanted)),
-        most_parts=1 if tuning.lean else tuning.parts,
+        most_parts=1 if tuning.lean else max(tuning.parts, 1),
         edge_bytes=itemsize * max((operand.width for operand in form.operands if operand.index == EDGE), default=0),
         dtype=dtype,
         longest_tile=max(tuning.task_rows, tuning.tile_bytes // (itemsize * widest)) if widest else None,
-        walks=bool(owners),
+        owners=tuple(owners),
+        scattered=() if tuning.warps else tuple(sorted(planner.scattered)),
     )
     return plan, planner.kernels
 
@@ -60,6 +61,7 @@ class _Planner:
         self.buffers = Buffers(form, tuning, dtype)
         self.stages = Stages(form, self.buffers.written, self.buffers.slices)
         self.kernels: list[Kernel] = []
+        self.scattered: set[str] = set()
         self.work: list[Launch | EachTile] = []
 
     def add(self, kernels: Iterable[Kernel | None]) -> None:
@@ -123,6 +125,7 @@ class _Planner:
         inputs, outputs = list(placement.inputs.values()), list(placement.partials.values())
         buffers.note(storage for placed in inputs + outputs for storage in (placed.direct, placed.cuts) if storage)
         buffers.written.update(placed.array.name for placed in outputs)
+        self.scattered.update(placed.operand.index for placed in outputs if placed.scattered)
         totals = [
             Assignment(Spread((span, span), 1), 1, (by_owner[name], partials[name]))
             for name in shared

@@ -88,6 +88,9 @@ class Runtime(Protocol):
     def expect_writes(self, address: int, size: int) -> None:
         """A hint that memory fresh from a framework's allocator is about to be written all over."""
 
+    def longest_row(self, offsets: int, rows: int) -> int:
+        """Given the address of a graph's offsets. Only a device that scatters to private copies is asked."""
+
     def sort_bytes(self, edges: int, indices: int) -> int:
         """The scratch that `sort` needs."""
 

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator, Sequence
 
 from .block import Block
 from .definitions import Spread
-from .ir import STEP, TASK, Expr, For, If, Lanes, Let, Lookup, Name, Set, Statement, Store, StoreSums, op
-from .jobs import HIGH, JOB, LOW, Array, Domain, Job
+from .ir import STEP, Expr, For, If, Lanes, Let, Lookup, Name, Set, Statement, Store, StoreSums, op
+from .jobs import HIGH, JOB, LOW, Array, Domain, Job, add_to_slice
 from .tiles import OWN_BEGIN, OWN_END
 from .walk import offsets_name
 
@@ -28,15 +28,15 @@ def copy(domain: Domain, target: Array, source: Array | None, components: int, a
     yield _in_steps(domain, target, components, step, lambda body: For(_ROW, LOW, HIGH, body))
 
 
-def add_up(domain: Domain, target: Array, source: Array, components: int, slice_stride: int) -> Iterator[Job]:
-    """Adds the task's rows of `source` to its slice of a shared `target`."""
-    sliced = target._replace(span=target.span._replace(offset=0))
-    at = TASK * slice_stride + target.span.offset
+def add_up(domain: Domain, target: Array, source: Array, width: int) -> Iterator[Job]:
+    """Adds the task's rows of a contiguous `source` to its slice of a shared `target`."""
 
     def step(lanes: int) -> list[Statement]:
-        return _summed(domain, sliced, source, components, lanes, (LOW, HIGH), at, True)
+        block, (total,) = _summed(domain, source, 1, lanes, (LOW, HIGH))
+        add_to_slice(block, target, STEP * lanes, [(0, total)], width)
+        return block.statements
 
-    yield _in_steps(domain, target, components, step, lambda body: If(op("lt", LOW, HIGH), body))
+    yield _in_steps(domain, target, 1, step, lambda body: If(op("lt", LOW, HIGH), body))
 
 
 def add_by_owner(domain: Domain, target: Array, source: Array, components: int) -> Iterator[Job]:
@@ -47,14 +47,18 @@ def add_by_owner(domain: Domain, target: Array, source: Array, components: int) 
     leads = op("le", _ROW, op("max", Lookup(offsets, owner), OWN_BEGIN))
 
     def step(lanes: int) -> list[Statement]:
-        return _summed(domain, target, source, components, lanes, bounds, 0, True)
+        block, totals = _summed(domain, source, components, lanes, bounds)
+        _store(domain, block, target, _ROW, STEP * lanes, totals, True)
+        return block.statements
 
     yield _in_steps(domain, target, components, step, lambda body: For(_ROW, LOW, HIGH, [If(leads, body)]))
 
 
 def add_slices(domain: Domain, target: Array, source: Array, slices: int, slice_stride: int) -> Iterator[Job]:
     def step(lanes: int) -> list[Statement]:
-        return _summed(domain, target, source, 1, lanes, (0, slices), 0, False, _OTHER * slice_stride)
+        block, totals = _summed(domain, source, 1, lanes, (0, slices), _OTHER * slice_stride)
+        _store(domain, block, target, _ROW, STEP * lanes, totals, False)
+        return block.statements
 
     yield _in_steps(domain, target, 1, step, lambda body: For(_ROW, LOW, HIGH, body))
 
@@ -125,16 +129,8 @@ def _in_steps(
 
 
 def _summed(
-    domain: Domain,
-    target: Array,
-    source: Array,
-    components: int,
-    lanes: int,
-    bounds: tuple[Expr, Expr],
-    target_at: Expr,
-    add: bool,
-    source_at: Expr = 0,
-) -> list[Statement]:
+    domain: Domain, source: Array, components: int, lanes: int, bounds: tuple[Expr, Expr], source_at: Expr = 0
+) -> tuple[Block, list[Expr]]:
     """One step of a sum over rows, in order and in float64."""
     outer, block = Block("o"), Block("t")
     totals = [Name(f"total{c}", real=True, wide=True) for c in range(components)]
@@ -142,8 +138,7 @@ def _summed(
     block.statements += [Set(total, total + op("widen", value)) for total, value in zip(totals, values, strict=True)]
     outer.statements += [Let(total, op("widen", 0.0), mutable=True) for total in totals]
     outer.statements.append(For(_OTHER, *bounds, block.statements))
-    _store(domain, outer, target, _ROW, STEP * lanes, [op("narrow", total) for total in totals], add, target_at)
-    return outer.statements
+    return outer, [op("narrow", total) for total in totals]
 
 
 def _pointer(domain: Domain, block: Block, array: Array, row: Expr, channel: Expr, at: Expr) -> str:
@@ -169,16 +164,9 @@ def _load(
 
 
 def _store(
-    domain: Domain,
-    block: Block,
-    array: Array,
-    row: Expr,
-    channel: Expr,
-    values: Sequence[Expr],
-    add: bool,
-    at: Expr = 0,
+    domain: Domain, block: Block, array: Array, row: Expr, channel: Expr, values: Sequence[Expr], add: bool
 ) -> None:
     placed = tuple((c * array.span.component_stride, value) for c, value in enumerate(values))
     block.statements.append(
-        Store(_pointer(domain, block, array, row, channel, at), array.span.channel_stride, placed, add)
+        Store(_pointer(domain, block, array, row, channel, 0), array.span.channel_stride, placed, add)
     )

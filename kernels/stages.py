@@ -96,7 +96,7 @@ class Stages:
                 )
             source = wide if at else narrow
             if target.storage.index == SHARED:
-                return sliced, spreads.add_up(domain, target, source, term.components, width)
+                return sliced, spreads.add_up(domain, target, source, width)
             if gathers:
                 return copied_rows(domain), spreads.add_by_owner(domain, target, source, term.components)
             return copied_rows(domain), spreads.copy(domain, target, source, term.components, add)

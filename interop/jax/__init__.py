@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from ...kernels.operation import parse
 from ...kernels.runtime import Runtime
 from .. import cupy, numpy
-from ..constant import by_key
+from ..constant import Constant
 from ..framework import CONTAINERS
 from . import derivatives, pytrees, sorting, targets
 
@@ -66,10 +66,9 @@ def from_host(array: NDArray[Any], like: Any) -> Any:
         return jax.device_put(array, _committed_device(like))
 
 
-def constant(key: str, like: Any) -> Any:
-    found = by_key(key)
-    return found.copy(
-        (NAME, _committed_device(like), like.dtype), lambda: from_host(found.row.astype(like.dtype), like)
+def constant(numbers: Constant, like: Any) -> Any:
+    return numbers.copy(
+        (NAME, _committed_device(like), like.dtype), lambda: from_host(numbers.row.astype(like.dtype), like)
     )
 
 

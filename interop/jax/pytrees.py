@@ -15,7 +15,7 @@ def register(container: Container, adapter: Any) -> None:
     keys = [jax.tree_util.GetAttrKey(name) for name in container.fields]
 
     def flatten(instance: Any) -> tuple[tuple[Any, ...], Any]:
-        return (container.flatten(instance), None) if container.adapter(instance) is adapter else ((), instance)
+        return (container.flatten(instance), None) if container.opens(instance, adapter) else ((), instance)
 
     def flatten_with_keys(instance: Any) -> tuple[list[tuple[Any, Any]], Any]:
         leaves, foreign = flatten(instance)

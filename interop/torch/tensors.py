@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ...kernels.runtime import Runtime
-from ..constant import by_key
+from ..constant import Constant, by_key
 from . import devices, private
 
 _HALVES = (torch.float16, torch.bfloat16)
@@ -106,10 +106,11 @@ def from_host(array: NDArray[Any], like: Tensor | None) -> Tensor:
     return torch.tensor(array, device="cpu" if like is None else like.device)
 
 
-def constant(key: str, like: Tensor) -> Tensor:
+def constant(numbers: Constant, like: Tensor) -> Tensor:
     if torch.compiler.is_dynamo_compiling() or _is_real(like):
-        return _kept(key, like.dtype, like.device)
-    return torch.tensor(by_key(key).row, dtype=like.dtype, device=like.device)
+        kept: Tensor = numbers.outside_tracing(_kept, numbers.key, like.dtype, like.device)
+        return kept
+    return torch.tensor(numbers.row, dtype=like.dtype, device=like.device)
 
 
 def _kept(key: str, dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -119,10 +120,6 @@ def _kept(key: str, dtype: torch.dtype, device: torch.device) -> Tensor:
 
     kept: Tensor = by_key(key).copy(("torch", dtype, device), make)
     return kept
-
-
-# This is all that `torch.compiler.assume_constant_result` does, without the import of dynamo.
-_kept._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def on_host(array: Tensor) -> bool:

@@ -14,7 +14,7 @@ from . import private
 def register(container: Container, adapter: Any) -> None:
     def flatten(instance: Any) -> tuple[list[Any], Any]:
         # One that holds another library's arrays has no leaves, and passes through whole.
-        return (list(container.flatten(instance)), None) if container.adapter(instance) is adapter else ([], instance)
+        return (list(container.flatten(instance)), None) if container.opens(instance, adapter) else ([], instance)
 
     def flatten_with_keys(instance: Any) -> tuple[list[tuple[Any, Any]], Any]:
         leaves, whole = flatten(instance)

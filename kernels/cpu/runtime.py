@@ -51,6 +51,10 @@ class CpuRuntime:
 
     expect_writes = staticmethod(memory.prefer_huge_pages)
 
+    def longest_row(self, offsets: int, rows: int) -> int:
+        bounds = _array(offsets, rows + 1)
+        return int((bounds[1:] - bounds[:-1]).max(initial=0))
+
     def sort_bytes(self, edges: int, indices: int) -> int:
         return 0
 

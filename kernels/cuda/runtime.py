@@ -41,6 +41,9 @@ class CudaRuntime:
     def expect_writes(self, address: int, size: int) -> None:
         """Device memory takes no page faults."""
 
+    def longest_row(self, offsets: int, rows: int) -> int:
+        raise AssertionError("reading the offsets would wait for the device")
+
     def sort_bytes(self, edges: int, indices: int) -> int:
         return sort.scratch_offsets(edges, indices)[-1]
 

@@ -71,5 +71,5 @@ def test_rounding_is_to_nearest_even_for_every_number(device, dtype):
 
 def test_a_table_is_refused(dtype):
     table = gpuconv.RadialTable.fit(lambda r: r[:, None], 1.0)
-    with pytest.raises(TypeError, match=f"lengths has dtype {dtype}; expected float32 or float64"):
+    with pytest.raises(TypeError, match=f"x has dtype {dtype}; expected float32 or float64 with a table"):
         gpuconv.TensorProduct.channelwise("0e", "0e")(*np.ones((2, 1, 1), dtype), table(np.ones(1, dtype)))

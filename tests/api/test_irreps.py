@@ -47,7 +47,7 @@ def test_an_error_points_at_the_spot(irreps, spot):
         parsed(irreps)
 
 
-@pytest.mark.parametrize("item", [(1.5, "0e"), (2, (0, 0)), (2, 1), (2,), (True, "0e"), (2, "0e+1o"), (2, None)])
+@pytest.mark.parametrize("item", [(1.5, "0e"), (2, (0, 0)), (2, 1), (2,), (True, "0e"), (2, "0e+1o"), (2, None), 2])
 def test_a_bad_pair(item):
     with pytest.raises(ValueError, match=r"irreps_in1\[1\] is .*; expected a pair like"):
         parsed(["0e", item])

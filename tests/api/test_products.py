@@ -125,14 +125,16 @@ def test_a_shared_gradient_has_the_same_bits_in_any_order_of_blocks(cuda):
     assert len({cuda.to_host(gpuconv.conv_vjp(*arguments)[2]).tobytes() for _ in range(4)}) == 1
 
 
+@pytest.mark.parametrize("equal", [False, True])
 @pytest.mark.parametrize("shared", [False, True])
-def test_a_node_with_100000_edges(hardware, shared):
-    case = sample(
-        TensorProduct.fully_connected("4x1o", "1o", "3x0e+2x1e", shared_weights=shared), nodes=2, edges=100_000
-    )
+@pytest.mark.parametrize("mode", ["uvu", "uvw"])
+def test_a_node_with_100000_edges(hardware, mode, shared, equal):
+    paths = [(0, 1, 0, mode, True), (0, 0, 1, mode, True)]
+    case = sample(TensorProduct("4x0e", "0e+1o", "4x1o+4x0e", paths, shared_weights=shared), nodes=2, edges=100_000)
     case.receivers[:] = case.senders[:] = 0
-    # Terms of one sign, as a sum that cancels has no relative accuracy.
-    case = replace(case, **{name: np.abs(getattr(case, name)) for name in ("x", "y", "w", "dz")})
+    # Terms of one sign, as a sum that cancels has no relative accuracy. Equal ones all round the same way.
+    for array in (case.x, case.y, case.w, case.dz):
+        array[:] = np.float32(0.1) if equal else np.abs(array)
     for result, right in zip(case.computed(hardware, "float32"), case.expected(), strict=True):
         assert np.abs(result - right).max() <= 1e-6 * np.abs(right).max()
 

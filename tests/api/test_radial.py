@@ -85,6 +85,16 @@ def test_the_weights_are_never_held_whole():
     assert workspace.stats().peak == report.workspace_bytes < 4 * edges * tp.weight_numel / 5
 
 
+def test_the_gradient_by_the_matrix_does_not_drift(hardware):
+    edges, tp = 300_000, gpuconv.TensorProduct.channelwise("4x0e", "0e")
+    shapes = (edges // 10, 4), (edges, 1), (edges, 3), (3, 4)
+    x, y, hidden, matrix = (hardware.from_host(np.full(shape, 0.1, np.float32)) for shape in shapes)
+    index = hardware.from_host(np.arange(edges) // 10)
+    graph = gpuconv.Graph(senders=index, receivers=index, num_nodes=edges // 10)
+    found = hardware.to_host(gpuconv.conv_vjp(tp, x, y, Radial(hidden, matrix), graph, x)[2].matrix)
+    np.testing.assert_allclose(found, edges * float(np.float32(0.1)) ** 4, rtol=2e-6)
+
+
 def test_dropped_edges_and_no_edges(device):
     case, hidden, matrix, _ = radial_case(small())
     kept = np.arange(60) % 7 > 0

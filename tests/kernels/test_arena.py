@@ -27,7 +27,7 @@ def random_plan(random):
 
     places = np.linspace(0, 1, random.integers(2, 25))
     work = [EachTile((launch(at), launch(at))) if random.random() < 0.2 else launch(at) for at in places]
-    return Plan(tuple(with_lifetimes(work, buffers)), (), (), 8, 10_000)
+    return Plan(tuple(with_lifetimes(work, buffers)), (), (), 8, 10_000, owners=("node",))
 
 
 def test_live_buffers_never_overlap_and_little_is_wasted():

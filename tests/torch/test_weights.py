@@ -162,6 +162,29 @@ def test_one_compilation_serves_all_sizes():
     assert counter.frame_count == 1
 
 
+def test_two_tables_as_arguments_of_a_compiled_function():
+    torch.compiler.reset()
+    case, double = (
+        Case(),
+        gpuconv.RadialTable.fit(lambda r: 2 * np.sin(r[:, None] * RATES.numpy()), 5.0, tolerance=1e-10),
+    )
+    _, theirs, inputs = tabulated(case)
+
+    @torch.compile(fullgraph=True, dynamic=True, backend="aot_eager")
+    def both(first, second, x, y, lengths, graph):
+        return [gpuconv.conv(TP, x, y, table(lengths), graph) for table in (first, second)]
+
+    z = theirs(*inputs)
+    assert_close(both(TABLE, double, *inputs, case.graph), [z, 2 * z], 1e-10)
+    assert_close(both(double, TABLE, *inputs, case.graph), [2 * z, z], 1e-10)
+
+
+def test_vmap_over_the_hidden_layer_alone():
+    case, hidden, matrix = Case(), noise(3, 9, 5), noise(5, TP.weight_numel)
+    found = torch.vmap(lambda w: case.ours(case.x, case.y, w), (Radial(0, None),))(Radial(hidden, matrix))
+    assert_close(found, torch.stack([case.theirs(case.x, case.y, one @ matrix) for one in hidden]))
+
+
 def test_export_and_a_stored_program():
     torch.export.save(exported(), saved := io.BytesIO())
     for source in (saved, Path(__file__).parent / "stored" / "weights-v1.pt2"):
@@ -176,6 +199,19 @@ def test_sixteen_bits(dtype):
     expected = with_gradients(case.theirs, [tensor.double() for tensor in inputs[:3]], inputs[3].double())
     assert all(result.dtype == dtype for result in results)
     assert_close([result.double() for result in results], list(expected), torch.finfo(dtype).eps / 2)
+
+
+def test_a_sender_with_100000_edges():
+    edges = 100_000
+    graph = gpuconv.Graph(senders=torch.zeros(edges, dtype=int), receivers=torch.arange(edges) % 50, num_nodes=50)
+    x, y, w, dz = (
+        torch.full((rows, like.shape[1]), 0.1)
+        for rows, like in zip((50, edges, edges, 50), (*Case().inputs, Case().dz), strict=True)
+    )
+    one = with_gradients(lambda *inputs: e3nn_product()(*inputs), [t[:1].double() for t in (x, y, w)], dz[:1].double())
+    assert_close(
+        with_gradients(lambda *inputs: gpuconv.conv(TP, *inputs, graph), (x, y, w), dz)[1][:1], edges * one[1], 1e-6
+    )
 
 
 def test_a_change_of_layout_has_gradients():
