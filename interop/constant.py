@@ -25,6 +25,7 @@ class Constant:
 
         # torch.compile keeps the result of a function with this mark as a constant, under the function's name.
         outside_tracing.__name__ = f"constant_{key[:16]}"
+        outside_tracing.__code__ = outside_tracing.__code__.replace(co_name=outside_tracing.__name__)
         outside_tracing._dynamo_marked_constant = True  # type: ignore[attr-defined]
         self.outside_tracing = outside_tracing
 

@@ -136,7 +136,7 @@ def test_cuda_handlers_use_xla_s_device_stream_and_buffers(emulator, monkeypatch
 
 
 def backward_call():
-    walk = [np.array(leaf) for leaf in jax.tree.leaves(graph_of())]
+    walk = [np.array(leaf) for leaf in jax.tree.leaves(graph_of())[:3]]
     results = [np.full_like(value, np.nan) for value in (CASE.x, CASE.y, CASE.w)]
     return [CASE.x, CASE.y, CASE.w, CASE.dz, *walk], [*results, np.empty(0, np.uint8)]
 
