@@ -76,7 +76,8 @@ def passed(results: dict[str, Any]) -> bool:
 
 
 def render(results: dict[str, Any]) -> str:
-    rows = [("model", "", "ms", "speed-up", "first call, s", "peak GB", "eV/atom off", "eV/A off", "")]
+    heads = ("model", "", "ms", "speed-up", "first call, s", "peak GB", "eV/atom off", "eV/A off", "")
+    rows: list[tuple[str, ...]] = [heads]
     for name, variants in results["models"].items():
         for variant, found in variants.items():
             if "seconds" not in found:

@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.forward_ad import unpack_dual
 
 from ..interop.torch.tensors import concrete
 from .call import current
@@ -99,7 +100,7 @@ def _species(y: Tensor) -> tuple[Tensor, list[int], Tensor] | None:
     call = current()
     if call is not None and call.species is not None:
         labels = call.species[0].reshape(-1)[: len(y)]
-    elif y.requires_grad or torch.autograd.forward_ad.unpack_dual(y).tangent is not None:
+    elif y.requires_grad or unpack_dual(y).tangent is not None:  # type: ignore[no-untyped-call]
         # Each row needs its own derivative.
         return None
     else:

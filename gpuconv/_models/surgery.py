@@ -127,7 +127,7 @@ def _replace_beside_convolutions(module: Any, labels: dict[Module, str], record:
             module.symmetric_contractions = nn.SymmetricContraction.from_mace(contraction)
         except (TypeError, ValueError) as error:
             reason = str(error)
-        record.note(labels[contraction], "gpuconv's symmetric contraction", reason)
+        record.note(f"{label}.symmetric_contractions", "gpuconv's symmetric contraction", reason)
 
 
 def restore(model: object) -> None:

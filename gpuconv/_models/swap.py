@@ -6,7 +6,6 @@ The object stays the same, so its parameters, buffers, children, hooks and every
 from __future__ import annotations
 
 import logging
-from functools import cache
 from typing import Any, ClassVar, TypeVar
 
 import torch
@@ -46,10 +45,14 @@ class Role(torch.nn.Module):
 R = TypeVar("R", bound=Role)
 
 
-@cache
-def subclass(role: type[Role], plain: type) -> type:
+_SUBCLASSES: dict[tuple[type, type], type] = {}
+
+
+def subclass(role: type, plain: type) -> type:
     """It keeps the plain name, because MACE tells models apart by that."""
-    return type(plain.__name__, (role, plain), {"_plain": plain, "__module__": role.__module__})
+    if (role, plain) not in _SUBCLASSES:
+        _SUBCLASSES[role, plain] = type(plain.__name__, (role, plain), {"_plain": plain, "__module__": role.__module__})
+    return _SUBCLASSES[role, plain]
 
 
 def swap(module: Any, role: type[R]) -> R:
@@ -74,7 +77,9 @@ def as_plain(module: Any) -> Any:
 
 
 def own_class(module: Any) -> Any:
-    return vars(type(module)).get("_plain", type(module))
+    """The class that it had before it was accelerated, unless something has subclassed it since."""
+    kind = type(module)
+    return module._plain if isinstance(module, Role) and kind.__bases__[-1] is module._plain else kind
 
 
 def is_a(module: Any, package: str, *names: str) -> bool:
@@ -83,4 +88,4 @@ def is_a(module: Any, package: str, *names: str) -> bool:
     Going by name imports nothing, and also finds the copies of classes that `torch.package` loads.
     """
     own = own_class(module)
-    return own.__name__ in names and package in own.__module__.split(".")[:2] and "forward" not in vars(module)
+    return own.__name__ in names and package in own.__module__.split(".")[:2] and "forward" not in module.__dict__

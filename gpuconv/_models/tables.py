@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import math
 from collections.abc import Sequence
-from typing import Any, TypedDict
+from typing import Any, NamedTuple, TypedDict
 
 import numpy as np
 import torch
@@ -25,6 +25,7 @@ _TOLERANCE = 5e-7
 _START, _START_SHARE = 0.5, 0.1
 # A float32 length may round to just past the cutoff.
 _ROUNDING = 1e-6
+_OF_EVERY_MODULE = frozenset(vars(Module()))
 
 
 class Stored(TypedDict, total=False):
@@ -39,12 +40,17 @@ class Stored(TypedDict, total=False):
     told: set[str]
 
 
-def fit(network: Any, embedding: Embedding) -> Stored:
+class _Source(NamedTuple):
+    """All that the weights depend on, besides the length."""
+
+    tensors: list[Tensor]
+    settings: list[Any]
+
+
+def fit(network: Any, embedding: Embedding, source: _Source | None = None) -> Stored:
     """Give the network a table for its present weights, unless it has one."""
-    modules = _modules(network, embedding)
-    tensors = _tensors(modules)
-    settings = [embedding.cutoff, embedding.breaks, *map(_settings, modules)]
-    stored: Stored = network._gpuconv_table or {}
+    tensors, settings = source or _source(network, embedding)
+    stored: Stored = network._gpuconv_table or Stored()
     with private.no_transforms(), torch.no_grad():
         # Values are compared because an edit through `.data` or NumPy leaves no other trace.
         weights = torch.cat([tensor.flatten() for tensor in tensors])
@@ -80,13 +86,14 @@ def _looked_up(network: Any, call: Call, features: Tensor, factor: Tensor | None
     embedding = call.model._embedding() if embedded else ""
     if not embedded or isinstance(embedding, str) or features is not embedded.features or factor is not embedded.factor:
         return "while its input is not the model's own embedding of the lengths"
-    tensors = _tensors(_modules(network, embedding))
+    source = _source(network, embedding)
+    tensors = source.tensors
     if call.training and torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
         return "while it is being trained"
     lengths = embedded.lengths.reshape(-1)
     if not concrete(lengths) or any(map(private.is_wrapped, tensors)):
         return "while it is traced or transformed, as its weights and the lengths cannot be checked then"
-    stored = fit(network, embedding)
+    stored = fit(network, embedding, source)
     if (table := stored["table"]) is None or not len(lengths):
         return None
     if call.span is None:
@@ -124,17 +131,15 @@ class _Tripwire(torch.autograd.Function):
     jvp = backward
 
 
-def _modules(network: Module, embedding: Embedding) -> list[Module]:
-    return [module for root in (network, *embedding.modules) for module in root.modules()]
-
-
-def _tensors(modules: Sequence[Module]) -> list[Tensor]:
-    held = (value for m in modules for group in (m._parameters, m._buffers, vars(m)) for _, value in group.items())
-    return [value for value in held if type(value) not in (dict, set, bool) and isinstance(value, Tensor)]
-
-
-def _settings(module: Module) -> tuple[Any, ...]:
-    return type(module).__name__, {name: value for name, value in vars(module).items() if type(value) in (int, float)}
+def _source(network: Module, embedding: Embedding) -> _Source:
+    source = _Source([], [embedding.cutoff, embedding.breaks])
+    for module in (module for root in (network, *embedding.modules) for module in root.modules()):
+        own = {name: vars(module)[name] for name in sorted(vars(module).keys() - _OF_EVERY_MODULE)}
+        numbers = {name: value for name, value in own.items() if type(value) in (bool, int, float)}
+        source.settings.append((type(module).__name__, numbers))
+        for group in (module._parameters, module._buffers, own):
+            source.tensors.extend(value for _, value in group.items() if isinstance(value, Tensor))
+    return source
 
 
 def _identical(weights: Tensor, stored: Tensor) -> bool:
