@@ -3,14 +3,19 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet
 
-.PHONY: run test lint bench gpu-check
+# MACE pins an e3nn that SevenNet refuses, so it lives in a folder that goes ahead of the environment.
+WITH_MACE := PYTHONPATH=$(abspath $(VENV))/mace
+PYTEST := $(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal
+
+.PHONY: run test lint bench bench-models gpu-check
 
 # The main job: a convolution on a crystal, checked and timed.
 run: $(VENV)/.run
 	$(BIN)/gpuconv bench --peers e3nn
 
-test: $(VENV)/.test
-	$(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal
+test: $(VENV)/.test $(VENV)/.mace
+	GPUCONV_MODELS=sevennet,nequip $(PYTEST)
+	GPUCONV_MODELS=mace $(WITH_MACE) $(PYTEST) tests/models
 
 lint: $(VENV)/.test
 	$(BIN)/ruff check .
@@ -21,6 +26,12 @@ lint: $(VENV)/.test
 # The figures in docs/performance.md. Compiling the peers takes about half an hour.
 bench: $(VENV)/.peers
 	$(BIN)/gpuconv bench --scaling $(addprefix --problem ,mace-large sevennet-0 sevennet-l3i5 nequip)
+
+# The figures in docs/models.md.
+bench-models: $(VENV)/.mace
+	$(BIN)/gpuconv bench $(addprefix --model ,7net-0 7net-l3i5 nequip)
+	$(WITH_MACE) $(BIN)/gpuconv bench --model mace-medium
+	$(BIN)/gpuconv bench --model 7net-0 --atoms 20000 --no-stock
 
 # Installs nothing: it needs a Python with CuPy, llvmlite, tqdm, torch, e3nn, pytest and pytest-xdist.
 gpu-check:
@@ -34,6 +45,14 @@ $(VENV)/.run: pyproject.toml
 $(VENV)/.test: $(VENV)/.run
 	$(PIP) torch==2.13.0
 	$(PIP) -e '.[test,cuda13]'
+	touch $@
+
+# Only what the environment lacks, so that torch is not installed twice. MACE's wheel has a `tests` of its own.
+$(VENV)/.mace: $(VENV)/.test
+	rm -rf $(VENV)/mace
+	$(PIP) --no-deps --target $(VENV)/mace mace-torch==0.3.17 e3nn==0.4.4 \
+		configargparse gitdb GitPython h5py orjson prettytable python-hostlist smmap torch-ema
+	rm -rf $(VENV)/mace/tests
 	touch $@
 
 $(VENV)/.peers: $(VENV)/.test

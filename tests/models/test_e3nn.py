@@ -1,0 +1,103 @@
+"""Models of no known family, single e3nn modules, and bad input."""
+
+import copy
+import logging
+import pickle
+import re
+from pathlib import Path
+
+import pytest
+import torch
+from e3nn import o3
+
+import gpuconv
+from gpuconv import _models
+from gpuconv._models import nodes, surgery
+
+
+class Doubled(o3.FullTensorProduct):
+    def forward(self, x, y):
+        return 2 * super().forward(x, y)
+
+
+class Other(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.full = o3.FullyConnectedTensorProduct("3x0e+2x1o", "2e", "2x2e+3x2o")
+        self.edge = o3.TensorProduct("2x1o", "2e", "2x2o", [(0, 0, 0, "uvu", True)], shared_weights=False)
+        self.own = Doubled("1o", "2e")
+
+    def forward(self, x, y):
+        return torch.cat([self.full(x, y), self.edge(x[..., 3:], y, x[..., :2]), self.own(x[..., :3], y)], -1)
+
+
+def results(module, *inputs):
+    z = module(*inputs)
+    wrt = [tensor for tensor in (*inputs, *module.parameters()) if tensor.requires_grad]
+    return z, *torch.autograd.grad(z.square().sum(), wrt)
+
+
+def test_any_other_model(caplog):
+    reference, inputs = Other(), (torch.randn(2, 3, 9, requires_grad=True), torch.randn(2, 3, 5))
+    with caplog.at_level(logging.INFO, "gpuconv"):
+        model = gpuconv.accelerate(copy.deepcopy(reference), tabulate=True)
+    for line in ("replaced full with", "replaced edge with", "left own: it has a forward of", "tabulated nothing"):
+        assert line in caplog.text
+    model = pickle.loads(pickle.dumps(model))
+    torch.testing.assert_close(results(model, *inputs), results(reference, *inputs))
+
+    state, key = reference.state_dict(), "edge._compiled_main_left_right._w3j_1_2_2"
+    state[key] *= -1
+    model.load_state_dict(state)
+    torch.testing.assert_close(results(model, *inputs), results(reference, *inputs))
+    state[key] += 0.1
+    for attempt in (lambda: model.load_state_dict(state), lambda: model(*inputs)):
+        with pytest.raises(ValueError, match="are its coefficients damaged"):
+            attempt()
+
+
+def test_linears():
+    reference = o3.Linear("2x0e+3x0e+2x1o+1x0e+3x1o+2x1o+4x3o", "3x0e+1x0e+2x2e+2x1o+4x1o+2x0e")
+    module = copy.deepcopy(reference)
+    assert nodes.replace_linear(module) is None
+    for rows in ((5,), (0,), (2, 3)):
+        x = torch.randn(*rows, reference.irreps_in.dim, requires_grad=True)
+        torch.testing.assert_close(results(module, x), results(reference, x))
+    assert nodes.replace_linear(o3.Linear("2x0e", "2x0e", biases=True)) == "it has biases"
+    assert "only some" in nodes.replace_linear(o3.Linear("2x0e+2x0e", "2x0e+2x0e", instructions=[(0, 0), (1, 1)]))
+
+
+def test_self_connections():
+    reference = o3.FullyConnectedTensorProduct("3x0e+2x1o+2x2e", "4x0e", "2x0e+3x0e+3x1o+2x3o")
+    module = copy.deepcopy(reference)
+    assert nodes.is_self_connection(module) and nodes.replace_self_connection(module) is None
+    x, one_hot = torch.randn(6, 19, requires_grad=True), torch.eye(4)[[3, 0, 3, 1, 0, 3]]
+    mixed, differentiated = one_hot + 0.1 * torch.rand(6, 4), one_hot.clone().requires_grad_()
+    for y in (one_hot, one_hot[[0] * 6], one_hot @ torch.rand(4, 4), one_hot[:1], mixed, differentiated):
+        torch.testing.assert_close(results(module, x, y), results(reference, x, y))
+
+
+def test_bad_input():
+    with pytest.raises(ValueError, match="model is a Linear with nothing to replace; expected SevenNet"):
+        gpuconv.accelerate(o3.Linear("2x0e", "2x0e"))
+    with pytest.raises(ValueError, match="Left the model, as it has a forward of its own"):
+        gpuconv.accelerate(Doubled("0e", "0e"))
+    for function in (gpuconv.accelerate, gpuconv.restore):
+        with pytest.raises(TypeError, match="model has type str; expected a torch module, or an ASE calculator"):
+            function("7net-0")
+    with pytest.raises(TypeError, match="tabulate"):
+        gpuconv.accelerate(torch.nn.Identity(), tabulate="yes")
+
+
+def test_what_pickles_name():
+    names = ["product", "radial network", "linear", "species linear", "harmonics", "nequip types", "nequip interaction"]
+    names += [f"{a} {b}" for a in ("sevennet", "nequip", "mace") for b in ("model", "embedding", "convolution")]
+    assert [surgery.role_named(name).NAME for name in names] == names
+    for version, role in ((2, "product"), (1, "unheard of")):
+        with pytest.raises(ValueError, match="upgrade gpuconv"):
+            _models.revive(version, role, o3.TensorProduct)
+
+
+def test_the_example_for_users_of_openequivariance():
+    (example,) = re.findall(r"```python\n(.*?)```", (Path(__file__).parents[2] / "docs/migrating.md").read_text(), re.S)
+    exec(example, {})

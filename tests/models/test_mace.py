@@ -1,0 +1,82 @@
+"""What only MACE has."""
+
+import copy
+from unittest import mock
+
+import pytest
+import torch
+from e3nn.o3 import Irreps
+from e3nn.util import jit
+from mace import modules
+from mace.tools.scripts_utils import extract_config_mace_model
+
+import gpuconv
+import gpuconv.nn
+
+from . import cases
+from .cases import STRUCTURES
+
+CRYSTAL = STRUCTURES["crystal"]
+
+
+def blocks(first, rest):
+    first, rest = (modules.interaction_classes[f"RealAgnostic{kind}InteractionBlock"] for kind in (first, rest))
+    return {"interaction_cls_first": first, "interaction_cls": rest}
+
+
+@pytest.mark.parametrize(
+    ("changes", "kinds", "reason"),
+    [
+        (blocks("", "DensityResidual") | {"apply_cutoff": False, "correlation": 3}, {"Tabulated"}, ""),
+        (blocks("Density", "Residual") | {"distance_transform": "Agnesi"}, {"Radial"}, "depends on the species"),
+        (blocks("ResidualNonLinear", "AttResidual") | {"apply_cutoff": False}, {"Radial"}, "more than the length"),
+    ],
+)
+def test_every_interaction_block(changes, kinds, reason, caplog):
+    model = cases.model_of(cases.build("mace", torch.float64, hidden_irreps=Irreps("4x0e+4x1o"), **changes))
+    reference = copy.deepcopy(model)
+    gpuconv.accelerate(model, tabulate=True)
+    assert reason in caplog.text and cases.kinds("mace", model) == kinds
+    assert all(isinstance(p.symmetric_contractions, gpuconv.nn.SymmetricContraction) for p in model.products)
+    cases.assert_agree("mace", model, reference)
+    cases.assert_same_gradients("mace", model, reference, 1e-9)
+
+
+@pytest.mark.parametrize(("tabulate", "tolerance"), [(False, 1e-9), (True, 1e-4)])
+def test_hessians_by_vmap(tabulate, tolerance):
+    def hessian(model):
+        return model(cases.batch("mace", model, STRUCTURES["two atoms"]), compute_hessian=True)["hessian"]
+
+    right = hessian(cases.stock("mace", torch.float64))
+    # MACE turns to a loop if vmap fails.
+    with mock.patch.object(modules.utils, "compute_hessians_loop", side_effect=AssertionError):
+        found = hessian(cases.accelerated("mace", torch.float64, tabulate))
+    assert (found - right).abs().max() <= tolerance * right.abs().max()
+
+
+def test_torchscript_needs_restore():
+    model = cases.accelerated("mace", tabulate=True)
+    with pytest.raises(RuntimeError, match=r"call gpuconv.restore\(model\) first"):
+        jit.compile(copy.deepcopy(model))
+    cases.assert_agree("mace", jit.compile(gpuconv.restore(model)), cases.stock("mace"))
+
+
+def test_maces_tools_can_rebuild_the_model():
+    model = cases.accelerated("mace")
+    rebuilt = model.__class__(**extract_config_mace_model(model))
+    rebuilt.load_state_dict(model.state_dict())
+    assert type(rebuilt) is modules.ScaleShiftMACE
+    cases.assert_agree("mace", rebuilt, cases.stock("mace"))
+
+
+def test_ghost_rows():
+    def results(model):
+        block, random = model.interactions[1], torch.Generator().manual_seed(0)
+        x = torch.randn(7, block.node_feats_irreps.dim, generator=random, requires_grad=True)
+        edges = torch.stack([torch.randint(rows, (20,), generator=random) for rows in (7, 3)])
+        y, features = torch.randn(20, 9, generator=random), torch.randn(20, 10, generator=random)
+        species = torch.eye(4)[[0, 1, 2, 3, 0, 1, 2]]
+        z, _ = block(species, x, y, features, edges, lammps_class=object(), lammps_natoms=(3, 4), first_layer=True)
+        return z, *torch.autograd.grad(z.square().sum(), x)
+
+    torch.testing.assert_close(results(cases.accelerated("mace")), results(cases.stock("mace")))

@@ -1,0 +1,55 @@
+"""What only NequIP has, and the stored format."""
+
+import gzip
+import pickle
+from pathlib import Path
+
+import pytest
+import torch
+from torch.fx.experimental import _config
+from torch.fx.experimental.proxy_tensor import make_fx
+
+import gpuconv
+
+from . import cases
+from .cases import STRUCTURES
+
+STORED = Path(__file__).parent / "stored" / "nequip-1.pickle.gz"
+
+
+@pytest.mark.parametrize("tracer", ["make_fx", "compile"])
+def test_a_trace_holds_no_graph_or_table(tracer):
+    model = cases.accelerated("nequip", tabulate=True)
+    first, second = (cases.batch("nequip", model, STRUCTURES[name]) for name in ("crystal", "water"))
+    if tracer == "make_fx":
+        state = dict(model.named_parameters()) | dict(model.named_buffers())
+
+        def forces(state, data):
+            return torch.func.functional_call(model, state, (data,))["forces"]
+
+        # As NequIP does. Otherwise lengths that happen to be equal become one symbol.
+        with _config.patch(use_duck_shape=False):
+            graph = make_fx(forces, tracing_mode="symbolic", _allow_non_fake_inputs=True)(state, first)
+        key, traced = "forces", lambda data: graph(state, data)
+    else:
+        compiled = torch.compile(model.model.func, fullgraph=True, dynamic=True, backend="eager")
+        key, traced = "total_energy", lambda data: compiled(dict(data))["total_energy"]
+        traced(first)
+    cases.radial_weights(model)[0].data.mul_(1.5)
+    with cases.stock_with("nequip", model.state_dict()) as reference:
+        torch.testing.assert_close(traced(second), reference(second)[key], rtol=1e-5, atol=1e-5)
+
+
+def test_cutoffs_by_species_are_not_tabulated(caplog):
+    model = cases.build("nequip", per_edge_type_cutoff={"C": 3.0}, parity=True, l_max=1).model
+    right = cases.evaluate("nequip", model, STRUCTURES["crystal"])
+    gpuconv.accelerate(model, tabulate=True)
+    assert "exact: its cutoff depends on the species" in caplog.text
+    cases.assert_same(cases.evaluate("nequip", model, STRUCTURES["crystal"]), right, STRUCTURES["crystal"])
+
+
+def test_a_model_stored_in_format_1():
+    """With the results that it had before it was accelerated."""
+    model, right = pickle.loads(gzip.decompress(STORED.read_bytes()))
+    cases.assert_same(cases.evaluate("nequip", model, STRUCTURES["crystal"]), right, STRUCTURES["crystal"])
+    assert cases.kinds("nequip", model) == {"Tabulated"}

@@ -1,0 +1,98 @@
+"""The pretrained 7net-0, and what only SevenNet has."""
+
+import copy
+import json
+
+import ase.units
+import numpy as np
+import pytest
+import torch
+from ase.md.verlet import VelocityVerlet
+from e3nn.util import jit
+
+import gpuconv
+from gpuconv._bench import potentials
+from gpuconv._cli import main
+
+from . import cases
+from .cases import STRUCTURES
+
+
+@pytest.fixture(scope="module")
+def stock():
+    return potentials.sevennet("7net-0").model
+
+
+@pytest.fixture(scope="module")
+def exact():
+    return gpuconv.accelerate(potentials.sevennet("7net-0"))
+
+
+def test_7net_0(stock, exact):
+    right = {name: cases.evaluate("sevennet", stock, structures) for name, structures in STRUCTURES.items()}
+    model = copy.deepcopy(exact.model)
+    for tabulate in (False, True):
+        gpuconv.accelerate(model, tabulate=tabulate)
+        assert cases.kinds("sevennet", model) == {"Tabulated" if tabulate else "Radial"}
+        for name, structures in STRUCTURES.items():
+            cases.assert_same(cases.evaluate("sevennet", model, structures), right[name], structures)
+
+
+def test_gradients_of_7net_0(exact):
+    model = cases.doubled(copy.deepcopy(exact.model))
+    cases.assert_same_gradients("sevennet", model, cases.doubled(potentials.sevennet("7net-0").model), 1e-6)
+
+
+def test_tables_conserve_energy_as_well(exact):
+    def energies(tabulate):
+        atoms = STRUCTURES["two atoms"][0].copy()
+        atoms.calc = gpuconv.accelerate(copy.deepcopy(exact), tabulate=tabulate)
+        steps = VelocityVerlet(atoms, 2 * ase.units.fs).irun(1000)
+        return np.array([atoms.get_total_energy() for _ in steps]) / len(atoms)
+
+    without, tabulated = energies(False), energies(True)
+    drifts = [abs(run[-200:].mean() - run[:200].mean()) for run in (without, tabulated)]
+    # The energy of a step is itself known only to float32's spacing.
+    rounding = float(np.spacing(np.float32(abs(without[0]))))
+    assert len(tabulated) == 1001 and drifts[1] <= drifts[0] + rounding
+    assert tabulated.std() <= without.std() + rounding
+
+
+def test_ghost_rows():
+    def results(layer):
+        layer.is_parallel, random = True, torch.Generator().manual_seed(0)
+        tp = layer.convolution
+        shapes = {"x": (3, tp.irreps_in1.dim), "x_ghost": (4, tp.irreps_in1.dim), "edge_attr": (20, tp.irreps_in2.dim)}
+        inputs = {key: torch.randn(shape, generator=random, requires_grad=True) for key, shape in shapes.items()}
+        edges = torch.stack([torch.randint(rows, (20,), generator=random) for rows in (3, 7)])
+        more = {
+            "edge_index": edges,
+            "edge_embedding": torch.randn(20, 8, generator=random),
+            "nlocal": torch.tensor([3]),
+        }
+        z = layer(inputs | more)["x"]
+        return z, *torch.autograd.grad(z.square().sum(), list(inputs.values()))
+
+    layer = cases.sevennet_model().get_submodule("1_convolution")
+    right = results(layer)
+    torch.testing.assert_close(results(gpuconv.accelerate(layer)), right)
+
+
+def test_torchscript_needs_restore():
+    model = cases.accelerated("sevennet", tabulate=True)
+    with pytest.raises(RuntimeError, match=r"call gpuconv.restore\(model\) first"):
+        torch.jit.script(model)
+    model.set_is_batch_data(True)
+    model.eval_type_map = False
+    model = jit.script(gpuconv.restore(model))
+    data = cases.batch("sevennet", cases.stock("sevennet"), STRUCTURES["crystal"]).to_dict()
+    data["x"] = cases.stock("sevennet").z_to_onehot_tensor[data["atomic_numbers"]]
+    forces = model({key: value for key, value in data.items() if torch.is_tensor(value)})["inferred_force"]
+    torch.testing.assert_close(forces, cases.evaluate("sevennet", cases.stock("sevennet"), STRUCTURES["crystal"])[1])
+
+
+def test_the_benchmark(capsys):
+    assert main(["bench", "--model", "7net-0", "--atoms", "8", "--seconds", "0", "--no-stock", "--json"]) == 0
+    variants = json.loads(capsys.readouterr().out)["models"]["7net-0"]
+    assert list(variants) == ["exact", "tabulated"]
+    assert 0 < variants["tabulated"]["errors"]["forces"] < 1e-4 and variants["tabulated"]["peak_bytes"] > 1e8
