@@ -115,6 +115,8 @@ class Load:
     pointer: str
     stride: int
     values: tuple[tuple[int, Name], ...]
+    callable: bool = False
+    """No other real is live, so a target may share one routine among such statements."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -126,13 +128,14 @@ class Store:
     values: tuple[tuple[int, Expr], ...]
     add: bool = False
     atomic: bool = False
+    callable: bool = False
 
 
 @dataclass(frozen=True, slots=True)
 class StoreSums:
     """Value n, summed over lanes, goes to pointer[offset + n], or is added there if `add` holds.
 
-    There are no more values than lanes.
+    There are no more values than a warp has lanes.
     """
 
     pointer: str

@@ -10,7 +10,7 @@ from .arithmetic import PassBuilder
 from .cuts import choose_targets
 from .form import EDGE
 from .ir import COLUMN, COLUMN_END, ROW, STEP, TASK, Expr, For, If, Kernel, Let, Lookup, Name, Set, Statement, op
-from .moves import in_columns, move, move_in, move_out, on_lanes
+from .moves import each_step, in_columns, move, move_in, move_out, on_lanes
 from .placement import Placement
 from .schedule import Group, Pass, Schedule, slots_of
 from .tiles import BEGIN, END, POSITION, TILE, TILE_BEGIN, on_piece
@@ -90,16 +90,16 @@ def _on_cores(plan: Schedule, placement: Placement) -> list[Statement]:
     """A thread owns whole groups, and takes all of them through one chunk of edges at a time."""
     members = list(zip(plan.groups, memories(plan, placement), strict=True))
     builders = [[PassBuilder(plan, memory).build(pieces) for pieces in group.passes] for group, memory in members]
-    work = sum(
-        group.steps * len(b.each.statements) for group, own in zip(plan.groups, builders, strict=True) for b in own
-    )
+    # A partly filled step after others prefetches nothing.
+    steps = [max(1, group.channels // group.lanes) for group in plan.groups]
+    work = sum(count * len(b.each.statements) for count, own in zip(steps, builders, strict=True) for b in own)
 
     # Only a kernel that scatters has too few tasks for many threads, and is given out by column.
     some_columns = op("lt", COLUMN_END - COLUMN, plan.total_columns)
     rows = prefetch.WholeRows(plan, placement, Name("all_columns") if placement.scatters else 1)
     chunk: list[Statement] = [Let(LAST, op("min", FIRST + Name("chunk"), END)), *rows.start(FIRST)]
     for column, (group, memory) in enumerate(members):
-        passes = []
+        passes, plain_passes = [], []
         for pieces, builder in zip(group.passes, builders[column], strict=True):
             pointers, prefetches, moves = rows.advance(len(builder.each.statements) / work)
             # Branches come first: LLVM would sink arithmetic past one, and run out of registers.
@@ -108,27 +108,25 @@ def _on_cores(plan: Schedule, placement: Placement) -> list[Statement]:
                 each.append(
                     If(some_columns, prefetch.same_columns(plan, placement, memory, pieces, POSITION).statements)
                 )
-            each += [
-                Let(Name(index), Lookup(lookup_name(plan.owner, index), POSITION)) for index in _varying(plan, pieces)
-            ]
+            rows_here = [Let(Name(i), Lookup(lookup_name(plan.owner, i), POSITION)) for i in _varying(plan, pieces)]
             if placement.scatters:
                 prefetches = prefetch.spread(prefetches, prefetch.next_step(plan, placement, memory, pieces).statements)
-            loop = For(
-                POSITION, FIRST, LAST, each + prefetch.spread(builder.each.statements, prefetches), nonempty=True
-            )
-            passes.append(
-                on_lanes(group.channels, group.lanes, [*builder.before.statements, loop, *builder.after.statements])
-            )
-        chunk.append(in_columns(column, 1, [For(STEP, 0, group.steps, passes)]))
+            passes.append(_pass(builder, [*each, *rows_here, *prefetch.spread(builder.each.statements, prefetches)]))
+            plain_passes.append(_pass(builder, [*rows_here, *builder.each.statements]))
+        chunk.append(in_columns(column, 1, each_step(plan, group.channels, passes, plain_passes)))
 
     stages = [_staging(plan, placement, group) for group in plan.groups]
     return [
         *(in_columns(column, 1, stage_in) for column, (stage_in, _) in enumerate(stages)),
         Let(Name("all_columns"), op("select", some_columns, 0, 1)),
-        Let(Name("chunk"), _even_chunk(END - BEGIN, plan.tuning.chunk)),
+        Let(Name("chunk"), _even_chunk(END - BEGIN, plan.tuning.chunk if rows.streams else plan.tuning.long_chunk)),
         For(FIRST, BEGIN, END, chunk, step=Name("chunk")),
         *(in_columns(column, 1, stage_out) for column, (_, stage_out) in enumerate(stages)),
     ]
+
+
+def _pass(builder: PassBuilder, each: Sequence[Statement]) -> list[Statement]:
+    return [*builder.before.statements, For(POSITION, FIRST, LAST, each, nonempty=True), *builder.after.statements]
 
 
 def _even_chunk(edges: Expr, most: int) -> Expr:

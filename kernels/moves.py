@@ -47,6 +47,19 @@ def on_lanes(channels: int, lanes: int, body: Sequence[Statement]) -> Statement:
     return Lanes(lanes, op("sub", channels, STEP * lanes) if channels % lanes else None, body)
 
 
+def each_step(
+    plan: Schedule, channels: int, bodies: Sequence[Sequence[Statement]], last_bodies: Sequence[Sequence[Statement]]
+) -> list[Statement]:
+    """Run `bodies` for each STEP. On a core, a partly filled one after others runs `last_bodies`, on fewer lanes."""
+    lanes = plan.tuning.lanes(channels, plan.itemsize)
+    full, tail = divmod(channels, lanes)
+    if plan.tuning.warps or not (full and tail):
+        return [For(STEP, 0, full + bool(tail), [on_lanes(channels, lanes, body) for body in bodies])]
+    fewer = plan.tuning.lanes(tail, plan.itemsize)
+    last = (Lanes(fewer, tail if tail < fewer else None, body) for body in last_bodies)
+    return [For(STEP, 0, full, [Lanes(lanes, None, body) for body in bodies]), Let(STEP, full), *last]
+
+
 def move(
     plan: Schedule, segment: Segment, target: tuple[Storage, Place], source: Storage, copies: Sequence[Place], row: Expr
 ) -> Statement:
@@ -61,7 +74,9 @@ def move(
         terms = [[Name(f"copy{n}_{c}", real=True) for c in range(components)] for n in range(len(copies))]
         sums: list[Expr] = list(terms[0])
         for copy, names in zip(copies, terms, strict=True):
-            body.append(Load("source", copy.lane, tuple((copy.at(c), name) for c, name in enumerate(names))))
+            body.append(
+                Load("source", copy.lane, tuple((copy.at(c), name) for c, name in enumerate(names)), len(copies) == 1)
+            )
         for names in terms[1:]:
             sums = [op("add", total, name) for total, name in zip(sums, names, strict=True)]
         return body, sums
@@ -76,8 +91,10 @@ def move(
     elif copies:
         body, totals = summed(0)
     body.append(Pointer("target", storage.name, STEP * place.step + storage.row(row)))
-    body.append(Store("target", place.lane, tuple((place.at(c), total) for c, total in enumerate(totals))))
-    return For(STEP, 0, -(-channels // lanes), [on_lanes(channels, lanes, body)])
+    body.append(
+        Store("target", place.lane, tuple((place.at(c), total) for c, total in enumerate(totals)), callable=True)
+    )
+    return Lanes(lanes, None, each_step(plan, channels, [body], [body]))
 
 
 def move_in(plan: Schedule, placed: Placed, number: int) -> Statement:

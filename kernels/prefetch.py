@@ -70,14 +70,14 @@ class WholeRows:
     def __init__(self, plan: Schedule, placement: Placement, enabled: Expr) -> None:
         self._plan = plan
         self._enabled = enabled
-        self._streams: dict[int, list[Storage]] = {}
+        self.streams: dict[int, list[Storage]] = {}
         for placed in (*placement.inputs.values(), *placement.partials.values()):
             if placed.operand.index == EDGE and not placed.operand.broadcast:
-                self._streams.setdefault(placed.array.width, []).append(placed.array)
+                self.streams.setdefault(placed.array.width, []).append(placed.array)
 
     def start(self, first: Expr) -> list[Statement]:
         statements: list[Statement] = []
-        for width in self._streams:
+        for width in self.streams:
             position, offset = self._cursor(width)
             statements += [Let(position, op("add", first, self._plan.tuning.prefetch), True), Let(offset, 0, True)]
             statements += [Let(name, value, mutable=True) for name, value in self._row_starts(width)]
@@ -88,7 +88,7 @@ class WholeRows:
         pointers: list[Statement] = []
         prefetches: list[Statement] = []
         moves: list[Statement] = []
-        for width, storages in self._streams.items():
+        for width, storages in self.streams.items():
             position, offset = self._cursor(width)
             amount = min(width, int(width * share) + 1)
             starts = self._row_starts(width)
@@ -103,7 +103,7 @@ class WholeRows:
     def _row_starts(self, width: int) -> list[tuple[Name, Expr]]:
         position = self._cursor(width)[0]
         row = row_at(self._plan, EDGE, position)
-        return [(Name(f"{s.name}_start"), s.row(row, position=position)) for s in self._streams[width]]
+        return [(Name(f"{s.name}_start"), s.row(row, position=position)) for s in self.streams[width]]
 
     @staticmethod
     def _cursor(width: int) -> tuple[Name, Name]:

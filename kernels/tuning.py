@@ -35,6 +35,8 @@ class Tuning:
     """Cut passes until a node has this many columns, so that small graphs fill the device."""
     chunk: int = 0
     """Most edges that all passes finish before the next ones start, so that they stay in L1."""
+    long_chunk: int = 64
+    """The same where no per-edge rows stream through the cache."""
     prefetch: int = 0
     """How many edges ahead rows are prefetched. 0: never."""
     parts: int = 0
@@ -54,7 +56,7 @@ class Tuning:
     """Rows in one task of a matrix product, over which a core reuses a panel of the matrix from L1."""
     slices: int = 1
     """Most runs of rows that are summed side by side into a shared operand's partial."""
-    tile_bytes: int = 4 << 20
+    tile_bytes: int = 2 << 20
     """Tiles of defined operands are kept to this size, so that they are still in a cache when they are read."""
 
     def lanes(self, channels: int, itemsize: int) -> int:

@@ -40,7 +40,7 @@ def measure(peer: Peer, case: Case, device: str, threads: int, budget: float, tr
     harness = (_torch if peer.framework == "torch" else _jax)(peer, case, inputs, device, threads)
 
     def checked(job: meters.Job, factors: Sequence[int]) -> dict[str, Any]:
-        found = zip("zxyw", job(), factors, strict=True)
+        found = zip("zxyw", job()[:4], factors, strict=True)
         results = {n: harness.rows_on_host(result, case.reference.rows[n]) / factor for n, result, factor in found}
         error = case.reference.error(results | {n: results[n][:, np.argsort(_ir_mul(irreps[n]))] for n in irreps})
         return {"status": "ok" if error <= _TOLERANCE else "wrong", "error": error}
@@ -117,8 +117,14 @@ def _jax(peer: Peer, case: Case, inputs: Sequence[NDArray[Any]], device: str, th
         return z, *pull_back(dz)
 
     def step(x: Any, y: Any, w: Any, dz: Any, cotangents: Any, *edges: Any) -> Any:
-        *gradients, by_dz = jax.vjp(lambda *given: with_gradients(*given, *edges)[1:], x, y, w, dz)[1](cotangents)
-        return by_dz, *gradients
+        def first(*given: Any) -> Any:
+            z, *gradients = with_gradients(*given, *edges)
+            return tuple(gradients), z
+
+        forces, pull_back, z = jax.vjp(first, x, y, w, dz, has_aux=True)
+        *gradients, by_dz = pull_back(cotangents)
+        # A loss needs the earlier passes' results, which XLA would otherwise drop.
+        return by_dz, *gradients, z, *forces
 
     calls = {
         "forward": (convolve, (x, y, w, *edges)),

@@ -7,19 +7,20 @@ A module's entry point is `void run(i64 *table, i64 worker)`. The table holds th
 from __future__ import annotations
 
 import struct
-from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Container, Mapping, Sequence
 from importlib.resources import files
-from itertools import count
 
 from .. import ir
-from ..dtypes import computing_size
 from ..plan import WORKSPACE, Plan
 from ..tiles import run_of_tasks
 from . import halves
+from .vectors import Vectors
 
 _INTEGER = {"add": "add nsw", "sub": "sub nsw", "mul": "mul nsw", "div": "udiv"}
 _TEST = {"lt": "icmp slt i64", "le": "icmp sle i64", "and": "and i1"}
+
+# From this many components, the shuffles that interleave them take longer to compile than all else.
+_SHARED_FROM = 5
 
 SHARING = 4
 """Runs of tasks (0 skips the kernel), spans of columns, and two counters that start at zero: see share.ll."""
@@ -35,8 +36,10 @@ def emit(plan: Plan, kernels: Sequence[ir.Kernel]) -> str:
     """A module that runs the kernels in order."""
     slots = {name: at for at, name in enumerate(table_names(plan))}
     declarations: set[str] = set()
+    routines: dict[str, str] = {}
     functions = [
-        _Function(kernel, plan, declarations).text(slots, {b.name for b in plan.buffers}) for kernel in kernels
+        _Function(kernel, plan, declarations, routines).text(slots, {b.name for b in plan.buffers})
+        for kernel in kernels
     ]
     entry = ["define void @run(ptr %table, i64 %worker) nounwind {"]
     for n, kernel in enumerate(kernels):
@@ -47,29 +50,17 @@ def emit(plan: Plan, kernels: Sequence[ir.Kernel]) -> str:
     # Without alignstack, spilled vectors straddle cache lines.
     attributes = 'attributes #0 = { nounwind alignstack=64 "min-legal-vector-width"="512" "prefer-vector-width"="512" }'
     share = files(__package__).joinpath("share.ll").read_text(encoding="utf-8")
-    return "\n".join([*functions, *entry, "  ret void\n}", share, *sorted(declarations), attributes, ""])
+    return "\n".join(
+        [*functions, *routines.values(), *entry, "  ret void\n}", share, *sorted(declarations), attributes, ""]
+    )
 
 
-def _mask(indices: Iterable[int]) -> str:
-    items = [f"i32 {index}" for index in indices]
-    return f"<{len(items)} x i32> <{', '.join(items)}>"
-
-
-class _Function:
-    def __init__(self, kernel: ir.Kernel, plan: Plan, declarations: set[str]) -> None:
-        self.kernel = kernel
-        self.dtype, self.itemsize = plan.dtype, computing_size(plan.dtype)
-        self.real = "float" if self.itemsize == 4 else "double"
-        self.halves = set(plan.halves)
-        self.declarations = declarations
+class _Function(Vectors):
+    def __init__(self, kernel: ir.Kernel, plan: Plan, declarations: set[str], routines: dict[str, str]) -> None:
+        super().__init__(plan, declarations)
+        self.kernel, self.plan, self.routines = kernel, plan, routines
         self.entry: list[str] = []
-        self.lines: list[str] = []
-        self.numbers = count()
-        self.values: dict[str, str] = {}
         self.variables: dict[str, str] = {}
-        self.lanes = 1
-        self.active: str | None = None
-        self.idle: str | None = None
 
     def text(self, slots: Mapping[str, int], scratch: Container[str]) -> str:
         parameters = self.kernel.parameters
@@ -86,35 +77,8 @@ class _Function:
         head = f"define void @{self.kernel.name}(ptr %arguments, {', '.join(f'i64 %{n}' for n in given)}) #0 {{"
         return "\n".join([head, *self.entry, *self.lines, "  ret void", "}"])
 
-    def put(self, instruction: str) -> str:
-        result = f"%v{next(self.numbers)}"
-        self.lines.append(f"  {result} = {instruction}")
-        return result
-
-    def do(self, instruction: str) -> None:
-        self.lines.append(f"  {instruction}")
-
-    def call(self, result: str, name: str, *arguments: tuple[str, str]) -> str:
-        self.declarations.add(f"declare {result} @llvm.{name}({', '.join(kind for kind, _ in arguments)})")
-        return f"call {result} @llvm.{name}({', '.join(f'{kind} {value}' for kind, value in arguments)})"
-
-    def vector(self, width: int | None = None) -> str:
-        return f"<{width or self.lanes} x {self.real}>"
-
     def type_of(self, expr: ir.Expr) -> str:
         return f"<{self.lanes} x double>" if ir.is_wide(expr) else self.vector() if ir.is_real(expr) else "i64"
-
-    def suffix(self, width: int) -> str:
-        return f"v{width}{'i' if self.itemsize == 2 else 'f'}{8 * self.itemsize}"
-
-    def shuffle(self, width: int, first: str, second: str, indices: Iterable[int]) -> str:
-        return self.put(f"shufflevector {self.vector(width)} {first}, {self.vector(width)} {second}, {_mask(indices)}")
-
-    def splat(self, kind: str, value: str, width: int) -> str:
-        one = self.put(f"insertelement <{width} x {kind}> poison, {kind} {value}, i32 0")
-        return self.put(
-            f"shufflevector <{width} x {kind}> {one}, <{width} x {kind}> poison, <{width} x i32> zeroinitializer"
-        )
 
     def expression(self, expr: ir.Expr) -> str:
         match expr:
@@ -128,9 +92,8 @@ class _Function:
                     return self.put(f"load {self.type_of(expr)}, ptr {self.variables[text]}")
                 return self.values[text]
             case ir.Lookup(buffer, at, True):
-                return self.put(
-                    f"fptosi {self.real} {self.put(f'load {self.real}, ptr {self.address(buffer, at)}')} to i64"
-                )
+                number = self.put(f"load {self.real}, ptr {self.address(buffer, self.expression(at))}")
+                return self.put(f"fptosi {self.real} {number} to i64")
             case ir.Lookup(buffer, at):
                 address = self.put(f"getelementptr i32, ptr {self.values[buffer]}, i64 {self.expression(at)}")
                 return self.put(f"sext i32 {self.put(f'load i32, ptr {address}')} to i64")
@@ -153,17 +116,6 @@ class _Function:
             return self.put(f"select i1 {args[0]}, i64 {args[1]}, i64 {args[2]}")
         return self.put(f"{_TEST.get(expr.kind) or _INTEGER[expr.kind] + ' i64'} {args[0]}, {args[1]}")
 
-    def address(self, pointer: str, at: ir.Expr) -> str:
-        element = "i16" if pointer in self.halves else self.real
-        return self.put(f"getelementptr {element}, ptr {self.values[pointer]}, i64 {self.expression(at)}")
-
-    @contextmanager
-    def as_bits(self) -> Iterator[None]:
-        """Move 16-bit numbers as integers."""
-        self.real, self.itemsize = "i16", 2
-        yield
-        self.real, self.itemsize = "float", 4
-
     def statement(self, statement: ir.Statement) -> None:
         match statement:
             case ir.Let(name, value, mutable=False):
@@ -175,10 +127,10 @@ class _Function:
             case ir.Set(name, value):
                 self.do(f"store {self.type_of(name)} {self.expression(value)}, ptr {self.variables[name.text]}")
             case ir.Pointer(name, buffer, at):
-                self.values[name] = self.address(buffer, at)
+                self.values[name] = self.address(buffer, self.expression(at))
                 (self.halves.add if buffer in self.halves else self.halves.discard)(name)
             case ir.Branch(name, test, first, second):
-                options = self.address(*first), self.address(*second)
+                options = [self.address(buffer, self.expression(at)) for buffer, at in (first, second)]
                 self.values[name] = self.put(f"select i1 {self.expression(test)}, ptr {options[0]}, ptr {options[1]}")
             case ir.Load(pointer, stride, targets) if pointer in self.halves:
                 with self.as_bits():
@@ -191,6 +143,15 @@ class _Function:
                     self.store(pointer, stride, [offset for offset, _ in sources], values)
             case ir.Store(pointer) | ir.StoreSums(pointer) if pointer in self.halves:
                 raise AssertionError(f"{self.kernel.name} would sum in the 16-bit {pointer}")
+            case ir.Load(pointer, stride, targets, True) if self.is_shared(stride, [offset for offset, _ in targets]):
+                slots = self.shared_routine("deinterleave", stride, self.address(pointer, targets[0][0]), [])
+                for n, (_, name) in enumerate(targets):
+                    self.values[name.text] = self.put(f"load {self.vector()}, ptr {slots[n]}")
+            case ir.Store(pointer, stride, sources, False, callable=True) if self.is_shared(
+                stride, [at for at, _ in sources]
+            ):
+                values = [self.expression(source) for _, source in sources]
+                self.shared_routine("interleave", stride, self.address(pointer, sources[0][0]), values)
             case ir.Load(pointer, stride, targets):
                 loaded = self.load(pointer, stride, [offset for offset, _ in targets])
                 self.values |= {name.text: value for (_, name), value in zip(targets, loaded, strict=True)}
@@ -201,8 +162,10 @@ class _Function:
                     pairs = zip(self.load(pointer, stride, offsets), values, strict=True)
                     values = [self.put(f"fadd {self.vector()} {old}, {new}") for old, new in pairs]
                 self.store(pointer, stride, offsets, values)
-            case ir.StoreSums():
-                self.store_sums(statement)
+            case ir.StoreSums(pointer, offset, terms, add):
+                values, adds = [self.expression(term) for term in terms], None if add == 0 else self.expression(add)
+                for start in range(0, len(values), self.lanes):
+                    self.store_sums(pointer, offset + start, values[start : start + self.lanes], adds)
             case ir.Prefetch(pointer, offset, _, near):
                 hints = (("i32", "0"), ("i32", "3" if near else "2"), ("i32", "1"))  # read, locality, data
                 self.do(self.call("void", "prefetch.p0", ("ptr", self.address(pointer, offset)), *hints))
@@ -244,105 +207,38 @@ class _Function:
         self.do(f"br i1 {self.put(f'icmp slt i64 %{label}.at, {stop}')}, label %{label}, label %{label}.end")
         self.lines.append(f"{label}.end:")
 
-    def active_mask(self, repeat: int = 1) -> tuple[str, str]:
-        """A mask with `repeat` bits for each lane."""
-        width = self.lanes * repeat
-        if self.active is None:
-            return f"<{width} x i1>", "splat (i1 true)"
-        lanes = _mask(at // repeat for at in range(width))
+    def is_shared(self, stride: int, offsets: Sequence[int]) -> bool:
+        return stride >= _SHARED_FROM and self.is_block(stride, offsets)
 
-        def compared(test: str, bound: str) -> str:
-            return self.put(f"icmp {test} {lanes}, {self.splat('i32', self.put(f'trunc i64 {bound} to i32'), width)}")
-
-        mask = compared("slt", self.active)
-        if self.idle is not None:
-            mask = self.put(f"and <{width} x i1> {mask}, {compared('sge', self.idle)}")
-        return f"<{width} x i1>", mask
-
-    def is_block(self, stride: int, offsets: Sequence[int]) -> bool:
-        return stride <= ir.INTERLEAVED_AT_ONCE and list(offsets) == list(range(offsets[0], offsets[0] + stride))
-
-    def load(self, pointer: str, stride: int, offsets: Sequence[int]) -> list[str]:
-        lanes, alignment = self.lanes, ("i32", str(self.itemsize))
-        if stride == 0:
-            scalars = (self.put(f"load {self.real}, ptr {self.address(pointer, offset)}") for offset in offsets)
-            return [self.splat(self.real, scalar, lanes) for scalar in scalars]
-
-        def run(offset: int) -> str:
-            vector, address = self.vector(lanes * stride), self.address(pointer, offset)
-            if self.active is None:
-                return self.put(f"load {vector}, ptr {address}, align {self.itemsize}")
-            arguments = ("ptr", address), alignment, self.active_mask(stride), (vector, "zeroinitializer")
-            return self.put(self.call(vector, f"masked.load.{self.suffix(lanes * stride)}.p0", *arguments))
-
-        def gather(offset: int) -> str:
-            arguments = self.lane_addresses(pointer, offset, stride), alignment, self.active_mask()
-            name = f"masked.gather.{self.suffix(lanes)}.v{lanes}p0"
-            return self.put(self.call(self.vector(), name, *arguments, (self.vector(), "zeroinitializer")))
-
-        if stride == 1:
-            return [run(offset) for offset in offsets]
-        if not self.is_block(stride, offsets):
-            return [gather(offset) for offset in offsets]
-        block = run(offsets[0])
-        return [self.shuffle(lanes * stride, block, "poison", range(c, lanes * stride, stride)) for c in range(stride)]
-
-    def store(self, pointer: str, stride: int, offsets: Sequence[int], values: Sequence[str]) -> None:
-        lanes, alignment = self.lanes, ("i32", str(self.itemsize))
-        if stride > 1 and self.is_block(stride, offsets):
-            offsets, values = offsets[:1], [self.interleave(values)]
-        elif stride > 1:
-            for offset, value in zip(offsets, values, strict=True):
-                arguments = (self.vector(), value), self.lane_addresses(pointer, offset, stride), alignment
-                name = f"masked.scatter.{self.suffix(lanes)}.v{lanes}p0"
-                self.do(self.call("void", name, *arguments, self.active_mask()))
-            return
-        vector = self.vector(lanes * stride)
-        for offset, value in zip(offsets, values, strict=True):
-            address = self.address(pointer, offset)
-            if self.active is None:
-                self.do(f"store {vector} {value}, ptr {address}, align {self.itemsize}")
-            else:
-                arguments = (vector, value), ("ptr", address), alignment
-                name = f"masked.store.{self.suffix(lanes * stride)}.p0"
-                self.do(self.call("void", name, *arguments, self.active_mask(stride)))
-
-    def lane_addresses(self, pointer: str, offset: int, stride: int) -> tuple[str, str]:
-        offsets = _mask(range(0, self.lanes * stride, stride))
-        return f"<{self.lanes} x ptr>", self.put(
-            f"getelementptr {self.real}, ptr {self.address(pointer, offset)}, {offsets}"
-        )
-
-    def interleave(self, values: Sequence[str]) -> str:
-        joined, width = list(values), self.lanes
-        while len(joined) > 1:
-            pairs = zip(joined[::2], [*joined[1::2], "poison"], strict=False)
-            joined = [self.shuffle(width, first, second, range(2 * width)) for first, second in pairs]
-            width *= 2
-        order = (c * self.lanes + lane for lane in range(self.lanes) for c in range(len(values)))
-        return self.shuffle(width, joined[0], "poison", order)
-
-    def store_sums(self, statement: ir.StoreSums) -> None:
-        # Each round halves the lanes that a value takes, and packs two vectors into one.
-        values = [self.expression(value) for value in statement.values]
-        for _ in range(self.lanes.bit_length() - 1):
-            merged = []
-            for first, second in zip(values[::2], [*values[1::2], "zeroinitializer"], strict=False):
-                even, odd = (self.shuffle(self.lanes, first, second, range(n, 2 * self.lanes, 2)) for n in (0, 1))
-                merged.append(self.put(f"fadd {self.vector()} {even}, {odd}"))
-            values = merged
-        vector = self.vector(len(statement.values))
-        sums = self.shuffle(self.lanes, values[0], "poison", range(len(statement.values)))
-        address = self.address(statement.pointer, statement.offset)
-        if statement.add != 0:
-            old = self.put(f"load {vector}, ptr {address}, align {self.itemsize}")
-            # A mask, because a select would become a branch.
-            count, bits = len(statement.values), f"i{8 * self.itemsize}"
-            mask = self.splat(bits, self.put(f"sext i1 {self.expression(statement.add)} to {bits}"), count)
-            mask = self.put(f"freeze <{count} x {bits}> {mask}")
-            kept = self.put(
-                f"and <{count} x {bits}> {mask}, {self.put(f'bitcast {vector} {old} to <{count} x {bits}>')}"
+    def shared_routine(self, kind: str, stride: int, address: str, values: Sequence[str]) -> list[str]:
+        """Calls a routine that moves `stride` vectors on the stack to or from `address`. Returns their addresses."""
+        name, vector = f"{kind}{stride}x{self.lanes}", self.vector()
+        if name not in self.routines:
+            self.routines[name] = _Function(self.kernel, self.plan, self.declarations, {}).routine(
+                name, stride, self.lanes
             )
-            old = self.put(f"bitcast <{count} x {bits}> {kept} to {vector}")
-            sums = self.put(f"fadd {vector} {old}, {sums}")
-        self.do(f"store {vector} {sums}, ptr {address}, align {self.itemsize}")
+        if name not in self.variables:
+            self.variables[name] = f"%{name}"
+            self.entry.append(f"  %{name} = alloca [{stride} x {vector}]")
+        slots = [self.put(f"getelementptr {vector}, ptr %{name}, i64 {n}") for n in range(stride)]
+        for slot, value in zip(slots, values, strict=False):
+            self.do(f"store {vector} {value}, ptr {slot}")
+        self.do(f"call void @{name}(ptr %{name}, ptr {address}, i64 {self.active or self.lanes})")
+        return slots
+
+    def routine(self, name: str, stride: int, lanes: int) -> str:
+        names = [ir.Name(f"component{n}", real=True) for n in range(stride)]
+        apart, together = ("vectors", 1, lanes), ("row", stride, 1)
+        (source, read, read_step), (target, written, write_step) = (
+            (together, apart) if name.startswith("de") else (apart, together)
+        )
+        body: list[ir.Statement] = [
+            ir.Load(source, read, tuple((n * read_step, value) for n, value in enumerate(names))),
+            ir.Store(target, written, tuple((n * write_step, value) for n, value in enumerate(names))),
+        ]
+        self.halves, self.values = set(), {name: f"%{name}" for name in ("vectors", "row", "active")}
+        active = ir.Name("active")
+        self.statement(ir.If(ir.op("le", lanes, active), [ir.Lanes(lanes, None, body)]))
+        self.statement(ir.If(ir.op("lt", active, lanes), [ir.Lanes(lanes, active, body)]))
+        head = f"define internal void @{name}(ptr %vectors, ptr %row, i64 %active) noinline #0 {{"
+        return "\n".join([head, *self.lines, "  ret void", "}"])
