@@ -45,7 +45,8 @@ def make_plan(
         tuple(with_lifetimes(planner.work, planner.buffers.allocations())),
         form.inputs,
         tuple(map(partial_name, form.wanted)),
-        most_parts=1 if tuning.lean else max(tuning.parts, 1),
+        # Private copies are only for threads, and would outweigh all that splitting a sweep saves.
+        most_parts=1 if tuning.lean or groups else max(tuning.parts, 1),
         edge_bytes=itemsize * max((operand.width for operand in form.operands if operand.index == EDGE), default=0),
         dtype=dtype,
         longest_tile=max(tuning.task_rows, tuning.tile_bytes // (itemsize * widest)) if widest else None,

@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 from dataclasses import replace
 from functools import cache, partial
+from timeit import timeit
 from typing import Any
 
 import numpy as np
@@ -179,7 +180,7 @@ def large(case: Case, device: Device, threads: int, budget: float) -> Rows:
     rows: Rows = {}
     for name, job in {f"{_LARGE_ATOMS:,} atoms": big.table, "the same, no workspace limit": unlimited}.items():
         # The small call is repeated, so that it finds its arrays in the cache as it does alone.
-        times = meters.medians({"small": lambda: [small.table() for _ in range(20)], "big": job}, budget)
+        times = meters.medians({"small": lambda: timeit(small.table, number=20), "big": job}, budget)
         first, each = times["small"] / 20 / case.edges, times["big"] / big.case.edges
         rows.setdefault(f"{case.nodes:,} atoms", {"us per edge": 1e6 * first, "time per edge": 1.0, "process GB": None})
         rows[name] = {

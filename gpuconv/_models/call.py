@@ -6,11 +6,13 @@ import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 from torch.nn import Module
 
 from .._graph import Graph
 from ..interop.torch.tensors import same
+from ..nn._watch import version
 
 
 class Embedding(NamedTuple):
@@ -41,16 +43,26 @@ class Call:
         """For a model that hands its convolutions the rows separately."""
         self.species: tuple[Tensor, Tensor] | None = None
         """Each node's species and attributes, if those are a function of the species and the parameters alone."""
+        self._versions: list[int] = []
         self._sorted: tuple[Tensor, Graph] | None = None
 
     def embed(self, embedded: Embedded) -> None:
         self.embedded, self.span = embedded, None
+        self._versions = _versions(embedded)
+
+    def edited(self) -> bool:
+        """Whether something has changed the embedding in place since it was made."""
+        return self.embedded is not None and _versions(self.embedded) != self._versions
 
     def graph(self, edge_index: Tensor, senders_row: int, nodes: int) -> Graph:
         if self._sorted is None or self._sorted[0] is not edge_index or not same(self._sorted[1].num_nodes, nodes):
             graph = Graph(senders=edge_index[senders_row], receivers=edge_index[1 - senders_row], num_nodes=nodes)
             self._sorted = edge_index, graph
         return self._sorted[1]
+
+
+def _versions(embedded: Embedded) -> list[int]:
+    return [] if torch.compiler.is_dynamo_compiling() else [version(one) for one in embedded if one is not None]
 
 
 _thread = threading.local()

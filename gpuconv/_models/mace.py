@@ -57,7 +57,17 @@ class Convolution(Product):
         return self.convolve(x, y, weight, (current() or Call()).graph(edge_index, 0, x.shape[0]))
 
 
+class Interaction(Role):
+    """Activation checkpointing runs a layer again outside the model's call, and it has to do the same there."""
+
+    NAME = "mace interaction"
+
+    def forward(self, *arguments: Any, **keywords: Any) -> Any:
+        return during(current() or Call(), super().forward, *arguments, **keywords)
+
+
 def _fuse(layer: Any) -> None:
+    swap(layer, Interaction)
     layer.conv_fusion = True
 
 

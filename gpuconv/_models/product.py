@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from .._conv import conv
 from .._graph import Graph
 from .._tensor_product import TensorProduct
+from ..nn._watch import Watch
 from .radial import Deferred
 from .swap import Role, as_plain, own_class, swap
 
@@ -18,6 +20,7 @@ _HOOK = "gpuconv"
 class Product(Role):
     NAME = "product"
     _gpuconv_tp: TensorProduct | None
+    _gpuconv_read: Watch
     _get_weights: Any
     _load_state_dict_post_hooks: Any
 
@@ -31,11 +34,18 @@ class Product(Role):
         return result
 
     def _measured(self) -> TensorProduct:
+        if not torch.compiler.is_dynamo_compiling() and self._gpuconv_read.changed(self._coefficients()):
+            self._gpuconv_tp = None
         if self._gpuconv_tp is None:
             self._gpuconv_tp = TensorProduct.from_e3nn(as_plain(self))
+            self._gpuconv_read = Watch(self._coefficients())
         return self._gpuconv_tp
 
+    def _coefficients(self) -> list[Tensor]:
+        return [buffer for child in self.children() for buffer in child.buffers()]
+
     def _watch(self) -> None:
+        self._gpuconv_read = Watch(self._coefficients())
         # The coefficients are a child's buffers, and only a hook runs after the children have loaded.
         self._load_state_dict_post_hooks[_HOOK] = _measure_again
 
@@ -44,6 +54,8 @@ class Product(Role):
 
     def __getstate__(self) -> dict[str, Any]:
         state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]
+        if state.pop("_gpuconv_read").changed(self._coefficients()):
+            state["_gpuconv_tp"] = None
         hooks = state["_load_state_dict_post_hooks"].copy()
         del hooks[_HOOK]
         return state | {"_load_state_dict_post_hooks": hooks}

@@ -21,7 +21,10 @@ class Network(Role):
 
     def forward(self, features: Tensor) -> Any:
         call = current()
-        return super().forward(features) if call is None else Deferred(self, call, features, None)
+        # A hook is owed the weights themselves.
+        return (
+            super().forward(features) if call is None or self._forward_hooks else Deferred(self, call, features, None)
+        )
 
 
 class Deferred:

@@ -60,8 +60,9 @@ class Convolution(Role):
         x = data[self.key_x]
         if self.is_parallel:
             x = torch.cat([x, data["x_ghost"]])
-        graph = (current() or Call()).graph(data[self.key_edge_idx], 1, x.shape[0])
-        weights = self.weight_nn(data[self.key_weight_input])
+        call = current() or Call()
+        graph = call.graph(data[self.key_edge_idx], 1, x.shape[0])
+        weights = during(call, self.weight_nn, data[self.key_weight_input])
         # Dividing x is cheaper than dividing the result, which is several times as wide.
         z = self.convolution.convolve(x / self.denominator, data[self.key_filter], weights, graph)
         data[self.key_x] = torch.tensor_split(z, data["nlocal"])[0] if self.is_parallel else z

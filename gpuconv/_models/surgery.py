@@ -160,7 +160,12 @@ def _held(holder: Any) -> Iterator[Module]:
     if isinstance(holder, torch.nn.Module):
         yield holder
     elif hasattr(holder, "get_potential_energy") and hasattr(holder, "implemented_properties"):
-        # SevenNet's and NequIP's calculators have a model, MACE's has a committee, and ASE's sums have a mixer.
+        # SevenNet's and NequIP's calculators have a model, MACE's has a committee, and ASE's wrap or mix others.
         summed = getattr(getattr(holder, "mixer", None), "calcs", ())
-        for part in (getattr(holder, "model", None), *getattr(holder, "models", ()), *summed):
+        for part in (
+            getattr(holder, "model", None),
+            getattr(holder, "calc", None),
+            *getattr(holder, "models", ()),
+            *summed,
+        ):
             yield from _held(part)

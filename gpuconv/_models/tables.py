@@ -25,6 +25,7 @@ _TOLERANCE = 5e-7
 _START, _START_SHARE = 0.5, 0.1
 # A float32 length may round to just past the cutoff.
 _ROUNDING = 1e-6
+_HOOKED = "a module has a hook"
 _OF_EVERY_MODULE = frozenset(vars(Module()))
 
 
@@ -88,6 +89,8 @@ def _looked_up(network: Any, call: Call, features: Tensor, factor: Tensor | None
         return "while its input is not the model's own embedding of the lengths"
     source = _source(network, embedding)
     tensors = source.tensors
+    if call.edited() or _HOOKED in source.settings:
+        return "while it or its embedding has a hook, or that is edited in place"
     if call.training and torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
         return "while it is being trained"
     lengths = embedded.lengths.reshape(-1)
@@ -136,10 +139,19 @@ def _source(network: Module, embedding: Embedding) -> _Source:
     for module in (module for root in (network, *embedding.modules) for module in root.modules()):
         own = {name: vars(module)[name] for name in sorted(vars(module).keys() - _OF_EVERY_MODULE)}
         numbers = {name: value for name, value in own.items() if type(value) in (bool, int, float)}
+        numbers |= {name: _identity(value) for name, value in own.items() if callable(value)}
         source.settings.append((type(module).__name__, numbers))
+        if module._forward_hooks or module._forward_pre_hooks:
+            source.settings.append(_HOOKED)
         for group in (module._parameters, module._buffers, own):
             source.tensors.extend(value for _, value in group.items() if isinstance(value, Tensor))
     return source
+
+
+def _identity(function: Any) -> tuple[Any, ...]:
+    """Tells activations apart, in a way that survives a pickle."""
+    code = getattr(function, "__code__", None)
+    return getattr(function, "__qualname__", type(function).__name__), code and (code.co_code, code.co_names)
 
 
 def _identical(weights: Tensor, stored: Tensor) -> bool:

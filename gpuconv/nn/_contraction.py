@@ -15,6 +15,7 @@ from ..interop import type_name
 from ..interop.torch import on_host
 from ..kernels.walk import MAX_COUNT
 from ._versioned import Versioned
+from ._watch import Watch
 
 
 class SymmetricContraction(Versioned):
@@ -95,6 +96,7 @@ class SymmetricContraction(Versioned):
         self.contraction = _contraction.SymmetricContraction(
             self.irreps_in, outputs, self.contractions[0].correlation, basis=self._matrices()
         )
+        self._read = Watch(self._matrices())
 
     def forward(self, x: Tensor, node_attrs: Tensor) -> Tensor:
         """x is (nodes, channels, components). `node_attrs` is one-hot, (nodes, num_species), or each node's species.
@@ -107,6 +109,8 @@ class SymmetricContraction(Versioned):
                 raise TypeError(f"{name} has type {type_name(tensor)}; expected a torch tensor")
         weights: Any
         if self._plain:
+            if not torch.compiler.is_dynamo_compiling() and self._read.changed(self._matrices()):
+                self._read_basis()
             weights = [weight for child in self.contractions for weight in (child.weights_max, *child.weights)]
             count = weights[0].shape[0]
         else:
@@ -147,15 +151,20 @@ class SymmetricContraction(Versioned):
         return self
 
     def __getstate__(self) -> dict[str, Any]:
-        """Without the hook, whose private name a pickle would hold."""
+        """Without the hook and the Watch, whose private names a pickle would hold."""
         state = super().__getstate__()
         hooks = state["_load_state_dict_post_hooks"] = state["_load_state_dict_post_hooks"].copy()
         del hooks[state.pop("_hook")]
+        if self._plain and state.pop("_read").changed(self._matrices()):
+            self._read_basis()
+            state["contraction"] = self.contraction
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self._hook = self._watch()
+        if self._plain:
+            self._read = Watch(self._matrices())
 
 
 def _after_load(module: SymmetricContraction, _: object) -> None:

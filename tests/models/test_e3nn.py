@@ -50,6 +50,11 @@ def test_any_other_model(caplog):
     state[key] *= -1
     model.load_state_dict(state)
     torch.testing.assert_close(results(model, *inputs), results(reference, *inputs))
+    # As DistributedDataParallel broadcasts them.
+    for one in (model, reference):
+        one.state_dict()[key].neg_()
+    for one in (copy.deepcopy(model), model):
+        torch.testing.assert_close(results(one, *inputs), results(reference, *inputs))
     state[key] += 0.1
     for attempt in (lambda: model.load_state_dict(state), lambda: model(*inputs)):
         with pytest.raises(ValueError, match="are its coefficients damaged"):
@@ -91,6 +96,7 @@ def test_bad_input():
 
 def test_what_pickles_name():
     names = ["product", "radial network", "linear", "species linear", "harmonics", "nequip types", "nequip interaction"]
+    names += ["mace interaction"]
     names += [f"{a} {b}" for a in ("sevennet", "nequip", "mace") for b in ("model", "embedding", "convolution")]
     assert [surgery.role_named(name).NAME for name in names] == names
     for version, role in ((2, "product"), (1, "unheard of")):

@@ -1,6 +1,7 @@
 """What only MACE has."""
 
 import copy
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -9,12 +10,13 @@ from e3nn.o3 import Irreps
 from e3nn.util import jit
 from mace import modules
 from mace.tools.scripts_utils import extract_config_mace_model
+from torch.utils.checkpoint import checkpoint
 
 import gpuconv
 import gpuconv.nn
 
 from . import cases
-from .cases import STRUCTURES
+from .cases import STRUCTURES, accelerated
 
 CRYSTAL = STRUCTURES["crystal"]
 
@@ -80,3 +82,20 @@ def test_ghost_rows():
         return z, *torch.autograd.grad(z.square().sum(), x)
 
     torch.testing.assert_close(results(cases.accelerated("mace")), results(cases.stock("mace")))
+
+
+def test_another_activation_and_a_basis_that_is_edited_in_place():
+    model, reference = accelerated("mace", tabulate=True), gpuconv.restore(accelerated("mace"))
+    for one in (model, reference):
+        one.interactions[0].conv_tp_weights.layer0.act.f = torch.tanh
+        for key, value in one.state_dict().items():
+            if key.endswith("U_matrix_2") or ("_w3j" in key and "conv_tp" in key):
+                value.neg_()
+    cases.assert_agree("mace", model, reference)
+
+
+def test_activation_checkpointing():
+    model, reference = accelerated("mace"), gpuconv.restore(accelerated("mace"))
+    layer = model.interactions[1]
+    layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
+    cases.assert_same_gradients("mace", model, reference, 1e-4)

@@ -100,3 +100,30 @@ def test_weights_that_cannot_be_tabulated(family, caplog):
     for _ in range(2):
         assert cases.evaluate(family, model, STRUCTURES["crystal"])[0].isnan().all()
     assert caplog.text.count("exact: function is not finite") == 1
+
+
+def networks(model):
+    return [module for name, module in model.named_modules() if name.endswith(("weight_nn", "edge_mlp", "tp_weights"))]
+
+
+@pytest.mark.parametrize("inner", [False, True])
+def test_a_hook_is_obeyed_for_as_long_as_it_is_there(family, inner):
+    model, reference = accelerated(family, tabulate=True), gpuconv.restore(accelerated(family))
+    hooked = [list(networks(one)[0].modules())[-1 if inner else 0] for one in (model, reference)]
+    handles = [module.register_forward_hook(lambda module, inputs, result: result.mul(3)) for module in hooked]
+    for _ in range(2):
+        assert_agree(family, gpuconv.accelerate(model, tabulate=True), reference)
+        for handle in handles:
+            handle.remove()
+    assert kinds(family, model) == {"Tabulated"}
+
+
+def test_an_embedding_that_is_edited_in_place(family):
+    def halve(module, inputs, result):
+        (result[0] if family == "mace" else result["edge_embedding"]).mul_(0.5)
+
+    model, reference = accelerated(family, tabulate=True), gpuconv.restore(accelerated(family))
+    (name,) = [name for name, module in model.named_modules() if getattr(module, "NAME", "").endswith("embedding")]
+    for one in (model, reference):
+        one.get_submodule(name).register_forward_hook(halve)
+    assert_agree(family, model, reference)
