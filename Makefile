@@ -5,7 +5,8 @@ PIP := $(BIN)/python -m pip install --quiet
 
 # MACE pins an e3nn that SevenNet refuses, so it lives in a folder that goes ahead of the environment.
 WITH_MACE := PYTHONPATH=$(abspath $(VENV))/mace
-PYTEST := $(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal
+# Each worker has a core, and BLAS threads would only wait for each other.
+PYTEST := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal
 
 .PHONY: run test lint bench bench-models gpu-check
 

@@ -155,6 +155,15 @@ class Prefetch:
 
 
 @dataclass(frozen=True, slots=True)
+class Stream:
+    """Copies `count` reals from one pointer to another, past the caches. Only a core does this."""
+
+    target: str
+    source: str
+    count: int
+
+
+@dataclass(frozen=True, slots=True)
 class Comment:
     text: str
 
@@ -188,7 +197,7 @@ class Lanes:
     idle: Expr | None = None
 
 
-Statement = Let | Set | Pointer | Branch | Load | Store | StoreSums | Prefetch | Comment | For | If | Lanes
+Statement = Let | Set | Pointer | Branch | Load | Store | StoreSums | Prefetch | Stream | Comment | For | If | Lanes
 
 INTERLEAVED_AT_ONCE = 16
 """Up to this stride, a Load or Store of all offsets within the stride is cheaper than one of each."""

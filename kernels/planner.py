@@ -60,7 +60,7 @@ class _Planner:
     def __init__(self, form: Form, tuning: Tuning, dtype: str) -> None:
         self.form, self.tuning, self.itemsize = form, tuning, computing_size(dtype)
         self.buffers = Buffers(form, tuning, dtype)
-        self.stages = Stages(form, self.buffers.written, self.buffers.slices)
+        self.stages = Stages(form, self.buffers.written, self.buffers.slices, self.buffers.note)
         self.kernels: list[Kernel] = []
         self.scattered: set[str] = set()
         self.work: list[Launch | EachTile] = []

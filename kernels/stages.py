@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from . import mixes, spreads
 from .definitions import Mix, Span, Spread
 from .form import EDGE, SHARED, Form
-from .ir import Kernel
-from .jobs import Array, Domain, Job, Split
-from .storage import Storage
+from .ir import For, Kernel, Pointer, Statement, Stream
+from .jobs import JOB, LOW, Array, Domain, Job, Split
+from .storage import Storage, in_workspace
 
 _COPIED_ROWS = 16
+# A core makes rows of these sizes in its cache, and streams them out.
+_STREAMED_BYTES = range(4 << 10, 256 << 10)
 
 
 class Assignment(NamedTuple):
@@ -44,9 +46,17 @@ class Stages:
     """The buffers that hold something already, and so are added to."""
     slices: Mapping[str, int]
     """How many each buffer of a shared operand's partial has."""
+    note: Callable[[Iterable[Storage]], None]
+    """Adds buffers to the workspace."""
 
     def kernels(self, name: str, domain: Domain, assignments: Sequence[Assignment]) -> Iterator[Kernel]:
         """No two jobs of a kernel write the same number, so a span that several terms reach may take several."""
+        streamed = self._streamed(domain, assignments)
+        if streamed:
+            yield self._through_a_row(name, domain, streamed)
+            assignments = [
+                assignment for assignment in assignments if assignment.at != 1 or not isinstance(assignment.term, Mix)
+            ]
         groups: dict[object, list[Assignment]] = {}
         for number, assignment in enumerate(assignments):
             term, at, _ = assignment
@@ -80,6 +90,42 @@ class Stages:
             chosen[2].extend(jobs)
         for split, taken, jobs_of_round in rounds:
             yield domain.kernel(name, split, jobs_of_round, frozenset(one.target.storage.name for one in taken))
+
+    def _streamed(self, domain: Domain, assignments: Sequence[Assignment]) -> list[Assignment]:
+        """Those by matrices, if they fill the caller's rows, once each. Such rows are most of a call's traffic."""
+        own = [one for one in assignments if one.at == 1 and isinstance(one.term, Mix)]
+        storages, sizes = {one.target.storage for one in own}, {one.target.span: one.size for one in own}
+        if domain.tuning.warps or len(storages) != 1:
+            return []
+        (storage,) = storages
+        fills = storage.index == EDGE and not storage.scratch and sum(sizes.values()) == storage.width
+        fits = storage.width * domain.itemsize in _STREAMED_BYTES
+        return own if fills and fits and storage.name not in self.written else []
+
+    def _through_a_row(self, name: str, domain: Domain, assignments: Sequence[Assignment]) -> Kernel:
+        result = assignments[0].target.storage
+        row = replace(
+            in_workspace(result, domain.owner, domain.tuning, domain.itemsize),
+            name=f"{result.name}_staged",
+            scratch="worker",
+        )
+        self.note([row])
+        self.written.add(result.name)
+        groups: dict[Span, list[mixes.Product]] = {}
+        for one in assignments:
+            groups.setdefault(one.target.span, []).append(
+                self._product(one)._replace(matrix=Array(row, one.target.span))
+            )
+        jobs = [job for products in groups.values() for job in mixes.to_own_matrix(domain, products, False)]
+        body: list[Statement] = [For(JOB, 0, job.count, job.body) for job in jobs]
+        body += [
+            Pointer("target", result.name, domain.start(Array(result, Span(result.name)), LOW)),
+            Pointer("source", row.name, row.row(0)),
+            Stream("target", "source", result.width),
+        ]
+        return domain.kernel(
+            name, Split(1), [Job(1, body, sum(job.work for job in jobs))], frozenset([result.name, row.name])
+        )
 
     def _jobs(self, domain: Domain, group: Sequence[Assignment], add: bool) -> tuple[Split, Iterator[Job]]:
         (term, at, storages), target = group[0], group[0].target

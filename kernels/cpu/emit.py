@@ -169,6 +169,10 @@ class _Function(Vectors):
             case ir.Prefetch(pointer, offset, _, near):
                 hints = (("i32", "0"), ("i32", "3" if near else "2"), ("i32", "1"))  # read, locality, data
                 self.do(self.call("void", "prefetch.p0", ("ptr", self.address(pointer, offset)), *hints))
+            case ir.Stream(target, source, count):
+                self.routines["stream"] = files(__package__).joinpath("stream.ll").read_text(encoding="utf-8")
+                pointers = f"ptr {self.values[target]}, ptr {self.values[source]}"
+                self.do(f"call void @stream({pointers}, i64 {count * self.itemsize})")
             case ir.Comment(text):
                 self.do(f"; {text}")
             case ir.For():

@@ -92,7 +92,7 @@ class _Printer:
         self.writes = kernel.writes
         threads, abreast = 32 * tuning.warps_per_block, _abreast(kernel.columns, tuning)
         registers = tuning.crowded_registers if kernel.crowded else tuning.registers
-        blocks = max(1, 65536 // (threads * registers * self.itemsize // 4))
+        blocks = max(1, 65536 // (threads * min(256, registers * self.itemsize // 4)))
         declarations = [
             *(f"const {self.element(name)}* __restrict__ {name}" for name in parameters.reads),
             *(f"{self.element(name)}* __restrict__ {name}" for name in parameters.writes),

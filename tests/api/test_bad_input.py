@@ -34,7 +34,7 @@ REFUSALS = {
     "is '13e'; expected a degree of at most 12": (ValueError, lambda: product(in1="13e")),
     "expected a multiplicity of at most 65536": (ValueError, lambda: product(in1="65537x0e")),
     "irreps_in1 has 5001 terms; expected at most 4096": (ValueError, lambda: product(in1="0e+" * 5000 + "0e")),
-    "keep is '1'": (ValueError, lambda: TensorProduct.channelwise("1o", "1o", [1])),
+    "keep[0] is 1; expected a pair": (ValueError, lambda: TensorProduct.channelwise("1o", "1o", [1])),
     "keep is None, which admits 14e": (ValueError, lambda: TensorProduct.channelwise("7e", "7e")),
     "give 10000 paths; expected at most 4096": (
         ValueError,

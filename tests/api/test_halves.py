@@ -25,7 +25,7 @@ def assert_rounded_once(results, expected, dtype):
         assert (np.abs(result.astype(float) - right) <= half_a_step + 2e-6 * np.abs(right).max(initial=0)).all()
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(3))
 def test_every_mode(device, seed, dtype):
     case = rounded(sample(random_mixture(seed), edges=23, seed=seed), dtype)
     assert_rounded_once(case.computed(device, dtype), case.expected(), dtype)

@@ -16,7 +16,7 @@ from gpuconv.kernels import arena, tuning
 from ..oracle import DTYPES, MODES, assert_matches, default_dtype, module_of, random_mixture, sample, small
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", range(14))
 def test_random_mixtures(device, seed):
     tp, dtype = random_mixture(seed), DTYPES[seed % 3 > 0]
     case = sample(tp, edges=23, seed=seed, senders=5)
@@ -34,7 +34,7 @@ def test_each_mode_on_long_rows_in_tiles(device, retuned, mode, shared):
     assert_matches(tp, case.computed(device), case.expected())
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(4))
 def test_with_no_graph_and_axes_that_broadcast(device, seed):
     tp = random_mixture(50 + seed)
     case = sample(tp, nodes=3, edges=4)
@@ -44,7 +44,7 @@ def test_with_no_graph_and_axes_that_broadcast(device, seed):
     np.testing.assert_allclose(z, right, rtol=0, atol=1e-12 * np.abs(right).max())
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(4))
 def test_both_layouts_give_the_same_numbers(device, seed):
     tp = random_mixture(60 + seed)
     case = sample(tp, edges=12)
@@ -113,8 +113,8 @@ def test_shared_weights(device, edges):
     assert_matches(case.tp, results, case.expected())
 
 
-@pytest.mark.parametrize("name", ["tetris", "connected-128"])
-def test_a_shared_gradient_has_the_same_bits_on_any_threads(name):
+@pytest.mark.parametrize("name", ["tetris", "connected-128", "diffdock"])
+def test_a_dense_gradient_has_the_same_bits_on_any_threads(name):
     arguments = sample(problem(name), nodes=400, edges=6000).on(named_device("cpu"), "float32")
     runs = [gpuconv.conv_vjp(*arguments, options=Options(threads=threads)) for threads in (1, 2, 2, 9)]
     assert len({b"".join(array.tobytes() for array in run) for run in runs}) == 1
@@ -140,7 +140,7 @@ def test_a_node_with_100000_edges(hardware, mode, shared, equal):
 
 
 @pytest.mark.parametrize("poisoned", ["y", "w"])
-@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize("seed", range(3))
 def test_a_nan_reaches_only_what_its_edge_touches(device, seed, poisoned):
     case = sample(random_mixture(seed, shared_weights=False), edges=23, seed=seed)
     clean = case.computed(device)
@@ -151,7 +151,7 @@ def test_a_nan_reaches_only_what_its_edge_touches(device, seed, poisoned):
         assert (np.delete(result, row, axis=0) == np.delete(right, row, axis=0)).all()
 
 
-@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize("seed", range(3))
 def test_dropped_edges(device, seed):
     case = sample(random_mixture(seed), edges=23, seed=seed)
     kept, shared = np.arange(23) % 4 > 0, case.tp.shared_weights

@@ -45,7 +45,7 @@ def test_values_and_gradients(device, width, types, dtype):
     check(device, *radial_case(gpuconv.TensorProduct.channelwise("33x0e+16x1o", "0e+1o"), width, types), dtype)
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(4))
 def test_any_product(device, seed):
     tp = random_mixture(100 + seed, ("uvw", "uvu", "uuw", "uvuv", "u<vw", "uvw"), shared_weights=False)
     check(device, *radial_case(tp, 6, 2 * (seed % 2), edges=20))

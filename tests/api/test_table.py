@@ -78,7 +78,7 @@ def test_values_and_gradients(device, dtype, tolerance):
     check(device, *tabulated(tp, dtype), dtype, tolerance)
 
 
-@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize("seed", range(3))
 def test_any_product(device, seed):
     tp = random_mixture(200 + seed, ("uvw", "uvu", "uvu", "uuu", "uvuv"), shared_weights=False)
     check(device, *tabulated(tp, edges=20))

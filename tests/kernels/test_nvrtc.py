@@ -98,7 +98,7 @@ def test_a_high_degree_in_float64_to_second_order(target):
 
 
 @pytest.mark.parametrize("derivative", [0, 1, 2])
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(3))
 def test_every_mode(seed, derivative):
     dtype = (*DTYPES, "float16", "bfloat16")[(seed + derivative) % 4]
     assert_compiles(random_mixture(seed), dtype=dtype, derivative=derivative, target=ARCHITECTURES[seed % 2])

@@ -14,7 +14,7 @@ _PACKAGES = {"sevennet": "sevenn", "nequip": "nequip", "mace": "mace"}
 def _families():
     if named := os.environ.get("GPUCONV_MODELS"):
         return named.split(",")
-    installed = [family for family, package in _PACKAGES.items() if find_spec(package)]
+    installed = [family for family, package in _PACKAGES.items() if find_spec(package) and find_spec("ase")]
     return ["mace"] if "mace" in installed else installed
 
 
