@@ -24,9 +24,15 @@ lint: $(VENV)/.test
 	$(BIN)/mypy -p gpuconv -p tools
 	$(BIN)/lint-imports
 
-# The figures in docs/performance.md. Compiling the peers takes about half an hour.
+# The figures in docs/performance.md. It takes about half an hour, most of it in the peers.
 bench: $(VENV)/.peers
-	$(BIN)/gpuconv bench --scaling $(addprefix --problem ,mace-large sevennet-0 sevennet-l3i5 nequip)
+	mkdir -p build
+	$(BIN)/gpuconv bench --json --scaling --frameworks > build/mace.json
+	$(BIN)/gpuconv bench --json --scaling $(addprefix --problem ,sevennet-0 sevennet-l3i5 nequip) > build/channelwise.json
+	$(BIN)/gpuconv bench --json $(addprefix --problem ,diffdock tetris connected-128) > build/connected.json
+	$(BIN)/python -m tools.plot docs/performance.svg $(addprefix build/,mace.json channelwise.json connected.json)
+	$(BIN)/gpuconv bench $(addprefix --study ,widths degrees radial)
+	$(BIN)/gpuconv bench --problem sevennet-0 $(addprefix --study ,radial large fusion)
 
 # The figures in docs/models.md.
 bench-models: $(VENV)/.mace
