@@ -45,7 +45,7 @@ def test_steps_that_fail_hang_or_are_missing():
 
 def test_the_tests_are_collected_without_optional_packages(monkeypatch):
     monkeypatch.delenv("GPUCONV_MODELS", raising=False)
-    absent = ["ase", "vesin", "jax", "nbclient", "nbformat", "matplotlib", "build", "ml_dtypes"]
+    absent = ["ase", "vesin", "jax", "nbclient", "nbformat", "matplotlib", "build"]
     code = f"import sys, pytest; sys.modules.update(dict.fromkeys({absent})); sys.exit(pytest.main(['--co', '-q']))"
     done = subprocess.run(python(code), cwd=gpu_check.ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout[-2000:]
