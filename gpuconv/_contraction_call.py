@@ -5,7 +5,6 @@ torch.compile traces the part for frameworks, so that keeps to plain Python.
 
 from __future__ import annotations
 
-import operator
 import pickle
 from collections.abc import Sequence
 from functools import lru_cache, partial
@@ -18,13 +17,12 @@ from ._arguments import common_dtype, dtype_name, same_place
 from ._contraction_form import NODE, OWNERS, SPECIES, Polynomial, contraction_form
 from ._options import Options
 from ._resident import sort_edges
-from ._traced import Calls, _sum
+from ._traced import Calls, calls_of, pinned, summed
 from .interop import adopted, common_device, framework_of
 from .interop.framework import Framework
 from .kernels.cache import Problem
 from .kernels.call import Call
 from .kernels.form import EDGE
-from .kernels.operation import terms
 from .kernels.settings import Settings
 from .kernels.storage import partial_name
 from .kernels.walk import MAX_COUNT, offsets_name
@@ -110,10 +108,8 @@ def _in_framework(
     if check and framework.concrete(walk[0]) and framework.to_host(walk[0])[-1] < species.shape[0]:
         raise _out_of_range(framework.to_host(species), shapes["w"][0])
     values = {name: array.reshape(_rows(shapes[name])) for name, array in arrays.items()}
-    # torch.compile may have made a symbol of any int, and `index` pins it to its value.
-    settings = tuple([operator.index(value) if type(value) is int else value for value in options._key])
-    calls = _constant(polynomial.pickled, "w" in arrays, wanted, settings)
-    return _sum(framework, calls, values, walk, [shapes[name] for name in wanted or ("z",)])
+    calls = _constant(polynomial.pickled, "w" in arrays, wanted, pinned(options._key))
+    return summed(framework, calls, values, walk, [shapes[name] for name in wanted or ("z",)])
 
 
 def _constant(*arguments: Any) -> Calls:
@@ -126,9 +122,7 @@ _constant._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 @lru_cache(maxsize=64)
 def _operations(pickled: bytes, joined: bool, wanted: tuple[str, ...], settings: tuple[Any, ...]) -> Calls:
-    form = contraction_form(pickle.loads(pickled), joined, wanted)
-    found = terms(form, form.inputs, OWNERS, Settings(*settings))
-    return tuple((term.operation.text, term.operation.form.inputs, term.results) for term in found)
+    return calls_of(contraction_form(pickle.loads(pickled), joined, wanted), OWNERS, settings)
 
 
 def problem(polynomial: Polynomial, joined: bool, wanted: tuple[str, ...], dtype: str) -> Problem:

@@ -18,7 +18,7 @@ from ._options import Options, options_or_default
 from ._shapes import convolution_shapes, is_shared, leading_shape, wrong_shape
 from ._weights import Weights
 from .interop.framework import Framework
-from .kernels.form import EDGE
+from .kernels.form import EDGE, Form
 from .kernels.operation import terms
 from .kernels.settings import Settings
 
@@ -54,7 +54,7 @@ def convolve(
     values |= {name: _as_rows(product, name, array) for name, array in inputs.items()}
     calls = operations(product, wrt, weights.source, True, options_or_default(options)._key)
     wanted = [shapes[name] for name in weights.wanted(wrt) or "z"]
-    return _sum(framework, calls, values, (*graph._walk, *types), wanted)
+    return summed(framework, calls, values, (*graph._walk, *types), wanted)
 
 
 def _promoted(framework: Framework, arrays: dict[str, Any], weights: Weights) -> dict[str, Any]:
@@ -90,10 +90,10 @@ def row_by_row(framework: Framework, product: Product, x: Any, y: Any, weights: 
             ones = [1] * (len(leading) + 1 - len(array.shape))
             values[name] = array.reshape((*ones, *array.shape[:-1], 1, array.shape[-1]))
     calls = operations(product, (), weights.source, False, options_or_default(None)._key)
-    return _sum(framework, calls, values, types, [(*leading, product.widths["z"][0])])[0]
+    return summed(framework, calls, values, types, [(*leading, product.widths["z"][0])])[0]
 
 
-def _sum(
+def summed(
     framework: Framework, calls: Calls, inputs: dict[str, Any], walk: Sequence[Any], shapes: Sequence[Sequence[Any]]
 ) -> list[Any]:
     totals: list[Any] = [None] * len(shapes)
@@ -116,12 +116,10 @@ def _alike(rows: Any, shape: Sequence[Any]) -> bool:
 
 
 def operations(product: Product, wrt: tuple[str, ...], source: Source, graph: bool, settings: tuple[Any, ...]) -> Calls:
-    return _constant(
-        product.pickled, wrt, _pinned((source.hidden, source.types, source.knots)), graph, _pinned(settings)
-    )
+    return _constant(product.pickled, wrt, pinned((source.hidden, source.types, source.knots)), graph, pinned(settings))
 
 
-def _pinned(values: tuple[Any, ...]) -> tuple[Any, ...]:
+def pinned(values: tuple[Any, ...]) -> tuple[Any, ...]:
     """torch.compile may have made a symbol of any int, and `index` pins it to its value."""
     return tuple([operator.index(value) if type(value) is int else value for value in values])
 
@@ -143,5 +141,9 @@ def _operations(
         form = backward_form(product, wrt, source)
     else:
         form = forward_form(product, GRAPH_INDICES if graph else (EDGE,) * 4, source)
-    found = terms(form, form.inputs, OWNERS if graph else (), Settings(*settings))
+    return calls_of(form, OWNERS if graph else (), settings)
+
+
+def calls_of(form: Form, owners: tuple[str, ...], settings: tuple[Any, ...]) -> Calls:
+    found = terms(form, form.inputs, owners, Settings(*settings))
     return tuple((term.operation.text, term.operation.form.inputs, term.results) for term in found)

@@ -147,7 +147,7 @@ def to_shared_matrix(domain: Domain, products: Sequence[Product], width: int) ->
     for strip in strips(channels, lanes, tuning.block_vectors):
         height = min(2 * tuning.block_rows, tuning.block_rows * tuning.block_vectors // strip.vectors)
         for band in strips(target.span.channels, 1, height):
-            outer, block = Block("o"), Block("t")
+            outer = Block("o")
             number = outer.integer(op("div", JOB, band.count))
             b = outer.integer(number * (strip.vectors * lanes) + strip.first)
             a = outer.integer((JOB - number * band.count) * band.vectors + band.first)

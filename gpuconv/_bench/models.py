@@ -5,7 +5,6 @@ from __future__ import annotations
 import importlib
 import json
 import os
-import subprocess
 import sys
 import tempfile
 from collections.abc import Sequence
@@ -20,6 +19,7 @@ from .. import __version__, accelerate
 from .._arguments import choice
 from . import meters, structures
 from .potentials import POTENTIALS
+from .process import result_of, thread_limits
 
 VARIANTS = ("stock", "exact", "tabulated")
 # In eV per atom, eV/A and eV/A^3, for forces of 1 eV/A or more.
@@ -110,24 +110,13 @@ def render(results: dict[str, Any]) -> str:
 
 
 def _in_worker(name: str, variant: str, settings: Settings) -> dict[str, Any]:
-    limits = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), str(settings.threads))
+    limits = thread_limits(settings.threads)
     with tempfile.TemporaryDirectory() as folder:
         answer = Path(folder, "result")
         command = [sys.executable, "-m", __name__, json.dumps([name, variant, settings]), str(answer)]
         # A cache of its own, so that the first call really compiles.
         environment = os.environ | limits | {"GPUCONV_CACHE_DIR": str(Path(folder, "cache"))}
-        try:
-            done = subprocess.run(
-                command, env=environment, capture_output=True, text=True, errors="replace", timeout=settings.timeout
-            )
-        except subprocess.TimeoutExpired:
-            return {"status": "failed", "reason": f"took more than {settings.timeout:g} s: raise --timeout"}
-        if not answer.exists():
-            last = done.stderr.strip().splitlines()[-1:] if done.returncode > 0 else []
-            killed = f"ended with status {done.returncode}, perhaps out of memory"
-            return {"status": "failed", "reason": last[0] if last else killed, "log": done.stderr[-4000:]}
-        found: dict[str, Any] = json.loads(answer.read_text())
-        return found
+        return result_of(command, answer, environment, settings.timeout)
 
 
 def _measure(name: str, variant: str, settings: Settings) -> dict[str, Any]:

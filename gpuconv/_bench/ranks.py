@@ -26,6 +26,7 @@ from ..distributed import Part, exchange, partition
 from . import meters, structures
 from .peers import load
 from .problems import problem
+from .process import thread_limits
 
 DEFAULT_ATOMS = 8000
 MOST_RANKS = 256
@@ -83,7 +84,7 @@ def _compare(task: Task, splits: Sequence[Sequence[Part]], vectors: NDArray[np.f
 
 
 def _launch(task: Task, parts: Sequence[Part], vectors: NDArray[np.float64], folder: Path) -> list[dict[str, Any]]:
-    limits = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), str(task.threads))
+    limits = thread_limits(task.threads)
     environment = os.environ | limits | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
     folder.mkdir()
     processes: list[subprocess.Popen[bytes]] = []

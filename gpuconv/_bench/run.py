@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import json
 import os
 import pickle
-import subprocess
 import sys
 import tempfile
 from collections.abc import Sequence
@@ -18,6 +16,7 @@ from tqdm import tqdm
 from .. import __version__
 from .case import Case
 from .peers import ADAPTERS, PEERS
+from .process import result_of, thread_limits
 from .structures import Neighbours
 from .worker import OWN, OWN_AGAIN, Task
 
@@ -86,23 +85,13 @@ def run(settings: Settings, neighbours: Neighbours, larger: Neighbours | None = 
 
 
 def _in_worker(task: Task, cache: str, timeout: float) -> dict[str, Any]:
-    limits = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), str(task.threads))
+    limits = thread_limits(task.threads)
     environment = os.environ | limits | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "GPUCONV_CACHE_DIR": cache}
     with tempfile.TemporaryDirectory() as folder:
         request, answer = Path(folder, "task"), Path(folder, "result")
         request.write_bytes(pickle.dumps(task))
         command = [sys.executable, "-m", f"{__package__}.worker", str(request), str(answer)]
-        try:
-            done = subprocess.run(
-                command, env=environment, capture_output=True, text=True, errors="replace", timeout=timeout
-            )
-        except subprocess.TimeoutExpired:
-            return {"status": "failed", "reason": f"took more than {timeout:g} s: raise --timeout"}
-        if not answer.exists():
-            last = done.stderr.strip().splitlines()[-1:] if done.returncode > 0 else []
-            killed = f"ended with status {done.returncode}, perhaps out of memory"
-            return {"status": "failed", "reason": last[0] if last else killed, "log": done.stderr[-4000:]}
-        return json.loads(answer.read_text())  # type: ignore[no-any-return]
+        return result_of(command, answer, environment, timeout)
 
 
 def _ratios(contenders: dict[str, Any]) -> dict[str, Any]:
