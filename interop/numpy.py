@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from ..kernels import tuned
 from ..kernels.cpu import memory
 from ..kernels.cpu.jit import host
 from ..kernels.cpu.queue import CURRENT
@@ -67,7 +68,7 @@ class NumpyDevice(Device):
 
 @cache
 def host_device() -> NumpyDevice:
-    return NumpyDevice(CpuRuntime(host(), host().tuning))
+    return NumpyDevice(CpuRuntime(host(), tuned.on_cpu().tuning))
 
 
 def recognise(array: Any) -> NumpyDevice | None:

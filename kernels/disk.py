@@ -56,7 +56,7 @@ def cached(key: str, make: Callable[[], bytes]) -> bytes:
     payload = make()
     if 32 + len(payload) <= limit:
         with contextlib.suppress(OSError, RuntimeError):
-            _write(folder() / f"gpuconv-{name}", _checksum(name, payload) + payload)
+            write(folder() / f"gpuconv-{name}", _checksum(name, payload) + payload)
             _prune(folder(), limit)
     return payload
 
@@ -65,7 +65,7 @@ def _checksum(name: str, payload: bytes) -> bytes:
     return hashlib.sha256(name.encode() + payload).digest()
 
 
-def _write(path: Path, content: bytes) -> None:
+def write(path: Path, content: bytes) -> None:
     """Readers see all of the file or none. Entries are code that will be run, so only their owner may write them."""
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     descriptor, temporary = tempfile.mkstemp(".partial", f"{path.name}.", path.parent)
