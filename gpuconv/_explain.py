@@ -20,6 +20,7 @@ from .kernels.describe import describe
 from .kernels.dtypes import STORED_SIZES
 from .kernels.form import EDGE, RECEIVER, SENDER, vjp
 from .kernels.settings import Settings
+from .kernels.tuned import on_target
 from .kernels.walk import MAX_COUNT
 
 
@@ -88,7 +89,7 @@ def explain(
         multiply_adds(form, counts),
         kernels,
         arena.blocks,
-        (*_notes(arena, options.workspace_limit),),
+        (*on_target(target).notes, *_notes(arena, options.workspace_limit)),
     )
 
 

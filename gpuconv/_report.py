@@ -29,7 +29,7 @@ class Report:
     buffers: tuple[Block, ...]
     """Each has a `name`, `size` and `offset`, and lives from kernel number `first` until before `end`."""
     notes: tuple[str, ...]
-    """What the workspace limit made the call give up."""
+    """Whether a stored tuning is in force, and what the workspace limit made the call give up."""
 
     def __str__(self) -> str:
         lines = [

@@ -12,7 +12,7 @@ from typing import Any
 
 from numpy.typing import DTypeLike, NDArray
 
-from ..kernels import tuning
+from ..kernels import tuned
 from ..kernels.cuda.driver import Driver
 from ..kernels.cuda.runtime import CudaRuntime
 from ..kernels.runtime import Queue
@@ -67,7 +67,7 @@ class CupyDevice(Device):
 @cache
 def cuda_device(cupy: Any, index: int) -> CupyDevice:
     driver = Driver(cupy, index)
-    return CupyDevice(driver, CudaRuntime(driver, tuning.CUDA))
+    return CupyDevice(driver, CudaRuntime(driver, tuned.on_cuda(driver.name()).tuning))
 
 
 def recognise(array: Any, cupy: Any = None) -> CupyDevice | None:

@@ -6,10 +6,9 @@ import importlib.util
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
 
-from . import cache, tuning
+from . import cache, tuned
 from .arena import Arena
 from .cpu import emit as cpu_emit
-from .cpu.jit import host
 from .cpu.pool import available_cores
 from .cuda import emit as cuda_emit
 from .cuda import nvrtc
@@ -32,7 +31,7 @@ def describe(
     problem: cache.Problem, counts: Mapping[str, int], target: str, settings: Settings
 ) -> tuple[tuple[KernelReport, ...], Arena]:
     """`target` is "cpu" or a CUDA architecture. There has to be at least one edge."""
-    constants = host().tuning if target == "cpu" else tuning.CUDA
+    constants = tuned.on_target(target).tuning
     workers = (settings.threads or available_cores()) if target == "cpu" else 1
     problem, arena = cache.lay_out(problem, constants, counts, settings, workers)
     plan, kernels = cache.generate(problem, replace(constants, lean=arena.lean))

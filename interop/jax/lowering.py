@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ...kernels import batch, tuning
+from ...kernels import batch, tuned
 from ...kernels.arena import ALIGNMENT
 from ...kernels.cuda.sort import scratch_offsets
 from ...kernels.form import EDGE
@@ -26,7 +26,7 @@ def operation(platform: str, operation: Operation, values: Sequence[Any], walk: 
     def scratch() -> int:
         operation.check(*given)
         if platform == "cuda":
-            return batch.scratch_bytes(operation, tuning.CUDA, 1, str(dtype), *given)
+            return max(batch.scratch_bytes(operation, one, 1, str(dtype), *given) for one in tuned.on_any_cuda())
         host = host_device().runtime
         return batch.scratch_bytes(operation, host.tuning, host.workers(operation.settings.threads), str(dtype), *given)
 
