@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-import importlib
-import math
 import reprlib
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ._arguments import choice, common_dtype, flag, real
+from ._arguments import choice, common_dtype, dtype_name, flag, real
+from ._neighbours import neighbours
 from .interop import adopted, device_of, framework_of, type_name
-from .kernels.walk import MAX_COUNT
+
+_WHOLE_UP_TO = {"bfloat16": 2**8, "float16": 2**11, "float32": 2**24, "float64": 2**53}
 
 
 class Edges(NamedTuple):
@@ -63,14 +63,30 @@ def of_positions(positions: Any, cutoff: float, cell: Any, periodic: Any) -> Edg
         with device.active():
             return device.from_host(array.astype(positions.dtype) if dtype else array)
 
-    lattice = np.zeros((3, 3)) if cell is None else _on_host("cell", cell)
+    places, (lattice, flags) = _on_host("positions", positions), cell_on_host(cell, periodic)
+    receivers, senders, shifts, vectors = neighbours(places, real("cutoff", cutoff), lattice, flags)
+    if (most := shifts.max(initial=0)) > _WHOLE_UP_TO[dtype]:
+        raise ValueError(
+            f"positions and cell give a shift of {most:.0f} cells; expected at most {_WHOLE_UP_TO[dtype]}, which "
+            f"{dtype} holds exactly: use a wider dtype, wrap the positions, or reduce the cell"
+        )
+    senders, receivers, shifts, vectors = moved(senders), moved(receivers), moved(shifts, dtype), moved(vectors, dtype)
+    # Summed in the arrays' dtype, long terms would cancel. So the values come from the host, and zeros carry gradients.
+    if framework:
+        zeros = positions - moved(places, dtype)
+        vectors = vectors + (zeros[senders] - zeros[receivers])
+        if framework_of(cell) is framework:
+            zeros = framework.astype(cell - moved(lattice, dtype_name(framework, cell)), dtype)
+            vectors = vectors + sum(shifts[:, axis : axis + 1] * zeros[axis] for axis in range(3))
+    return Edges(senders, receivers, shifts, vectors)
+
+
+def cell_on_host(cell: Any, periodic: Any) -> tuple[NDArray[np.float64], list[bool]]:
+    """The cell and a flag for each axis, with their defaults."""
     flags = _flags(cell is not None if periodic is None else periodic)
-    receivers, senders, shifts = neighbours(_on_host("positions", positions), real("cutoff", cutoff), lattice, flags)
-    senders, receivers, shifts = moved(senders), moved(receivers), moved(shifts, dtype)
-    own_cell = framework.astype(cell, dtype) if framework and framework_of(cell) is framework else moved(lattice, dtype)
-    # Not a matrix product, which a GPU may round to 10 bits.
-    offsets = sum(shifts[:, axis : axis + 1] * own_cell[axis] for axis in range(3))
-    return Edges(senders, receivers, shifts, positions[senders] - positions[receivers] + offsets)
+    if cell is None and any(flags):
+        raise ValueError(f"cell is None; expected independent vectors along the periodic axes, {flags}")
+    return np.zeros((3, 3)) if cell is None else _on_host("cell", cell), flags
 
 
 def _on_host(name: str, array: Any) -> NDArray[np.float64]:
@@ -92,37 +108,3 @@ def _flags(periodic: Any) -> list[bool]:
     if len(flags) != 3:
         raise ValueError(f"periodic is {reprlib.repr(periodic)}; expected one flag or three")
     return [flag("periodic", one) for one in flags]
-
-
-def neighbours(
-    positions: NDArray[np.float64], cutoff: float, cell: NDArray[np.float64], periodic: list[bool]
-) -> tuple[NDArray[Any], NDArray[Any], NDArray[Any]]:
-    """Receivers, senders and shifts, sorted in that order."""
-    if not cutoff > 0:
-        raise ValueError(f"cutoff is {cutoff}; expected more than 0")
-    if cell.shape != (3, 3):
-        raise ValueError(f"cell has shape {cell.shape}; expected (3, 3)")
-    for name, array in (("positions", positions), ("cell", cell)):
-        if not np.isfinite(array).all():
-            raise ValueError(f"{name} holds NaN or infinity; expected finite numbers")
-    repeated = cell[periodic]
-    if len(repeated) and np.linalg.matrix_rank(repeated) < len(repeated):
-        raise ValueError(f"cell is {cell.tolist()}; expected independent vectors along the periodic axes, {periodic}")
-    ball = (1, 2, math.pi, 4 * math.pi / 3)[len(repeated)] * cutoff ** len(repeated)
-    images = ball / math.sqrt(np.linalg.det(repeated @ repeated.T))
-    if (estimate := images * len(positions) ** (2 if all(periodic) else 1)) > MAX_COUNT:
-        raise ValueError(f"cutoff {cutoff} gives some {estimate:.1e} edges in this cell; expected at most {MAX_COUNT}")
-    try:
-        vesin = importlib.import_module("vesin")
-    except ImportError as error:
-        raise RuntimeError("finding neighbours needs vesin: install gpuconv with its structures extra") from error
-    if not len(positions):
-        return np.zeros(0, np.int64), np.zeros(0, np.int64), np.zeros((0, 3))
-    # vesin wants a whole cell, whatever is periodic.
-    box = cell.copy()
-    box[np.logical_not(periodic)] = np.linalg.svd(cell * np.array(periodic)[:, None])[2][len(repeated) :]
-    receivers, senders, shifts = vesin.NeighborList(cutoff=cutoff, full_list=True).compute(
-        positions, box, periodic, "ijS"
-    )
-    order = np.lexsort((*shifts.T, senders, receivers))
-    return receivers[order].astype(np.int64), senders[order].astype(np.int64), shifts[order].astype(np.float64)

@@ -96,12 +96,12 @@ class Graph:
         Args:
             positions: (num_nodes, 3), of any library. They are searched on the host, so they cannot be traced.
             cutoff: in their units.
-            cell: (3, 3), with a lattice vector in each row.
+            cell: (3, 3), with a lattice vector in each row. It may be skewed, and atoms may lie outside it.
             periodic: one flag or three; by default, whether there is a cell.
 
         Returns:
             The graph, and its edges in order: their `senders`, `receivers`, `shifts` and `vectors`, where
-            vectors = positions[senders] + shifts @ cell - positions[receivers], with gradients in torch and jax.
+            vectors = positions[senders] + shifts @ cell - positions[receivers], with gradients in torch.
         """
         edges = _edges.of_positions(positions, cutoff, cell, periodic)
         return cls(senders=edges.senders, receivers=edges.receivers, num_nodes=positions.shape[0]), edges

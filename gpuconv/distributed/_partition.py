@@ -10,8 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._arguments import instance, integer
-from .._edges import _flags, _on_host
+from .._edges import _on_host, cell_on_host
 from .._graph import Graph
+from .._lattice import check_structure
 from ..interop import framework_of, type_name
 from . import _bisection
 from ._part import Indices, Part, Route, part_of
@@ -64,16 +65,10 @@ def partition(
 
 
 def _places(positions: Any, cell: Any, periodic: Any, count: int) -> NDArray[np.float64]:
-    positions, lattice = _on_host("positions", positions), np.zeros((3, 3)) if cell is None else _on_host("cell", cell)
-    flags = _flags(cell is not None if periodic is None else periodic)
-    for name, array, shape in (("positions", positions, (count, 3)), ("cell", lattice, (3, 3))):
-        if array.shape != shape:
-            raise ValueError(f"{name} has shape {array.shape}; expected {shape}")
-        if not np.isfinite(array).all():
-            raise ValueError(f"{name} holds NaN or infinity; expected finite numbers")
-    if any(flags) and np.linalg.matrix_rank(lattice[flags]) < sum(flags):
-        came = None if cell is None else lattice.tolist()
-        raise ValueError(f"cell is {came}; expected independent vectors along the periodic axes, {flags}")
+    positions, (lattice, flags) = _on_host("positions", positions), cell_on_host(cell, periodic)
+    if positions.shape != (count, 3):
+        raise ValueError(f"positions has shape {positions.shape}; expected {(count, 3)}")
+    check_structure(positions, lattice, flags)
     return _bisection.coordinates(positions, lattice, flags)
 
 
