@@ -143,8 +143,8 @@ def run(
                 MANAGER.hold(queue, copies)
             else:
                 checked.in_place = bound
-        if weights.types is not None:
-            MANAGER.hold(queue, extras)
+        if extras:
+            weights.outlive(device, queue, extras)
     return results
 
 

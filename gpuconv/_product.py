@@ -65,4 +65,5 @@ def row_by_row(product: Product, x: Any, y: Any, weights: Weights) -> Any:
             call.run(queue, [views[name].address for name in call.plan.addresses[:-1]])
             if queue.capturing:
                 MANAGER.hold(queue, views)
+            weights.outlive(device, queue, extras)
         return z.reshape(*leading, width)

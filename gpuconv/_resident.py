@@ -15,9 +15,7 @@ from .kernels.definitions import TYPES
 from .kernels.form import EDGE, RECEIVER, SENDER
 from .kernels.runtime import Queue, View
 from .kernels.walk import array_lengths, offsets_name
-from .kernels.workspace import MANAGER
-
-_MOST_MARKS = 32
+from .kernels.workspace import MANAGER, Shared
 
 
 class Resident:
@@ -28,7 +26,9 @@ class Resident:
                     "check is True during a stream capture; expected False, as checking waits for the device"
                 )
             self.lookups = sort_edges(device, queue, {SENDER: senders, RECEIVER: receivers}, counts)
-            self._built = None if check else queue.record()  # The check waits for the sort.
+            self._shared = Shared(self.lookups)
+            self._built = None if check else self._shared.used_on(queue)  # The check waits for the sort.
+            self._captured = device.capture_point() if queue.capturing else None
             offsets = self.lookups[offsets_name(RECEIVER)].owner
             self.refused = check and device.to_host(offsets[-1:])[0] < senders.size
             """Whether the check found an index out of range."""
@@ -36,8 +36,7 @@ class Resident:
         self.counts = {**counts, EDGE: senders.size}
         self.key = (device.number, *self.counts.values())
         self._addresses: dict[tuple[str, ...], list[int]] = {}
-        self._place, self._home, self._captured = queue.key[0], weakref.ref(queue.owner), queue.capturing
-        self._uses = {weakref.ref(queue.owner): self._built} if self._built else {}
+        self._home = weakref.ref(queue.owner)
 
     def run(self, call: Call, queue: Queue, addresses: Sequence[int]) -> None:
         """Run a call over these edges, given the addresses of its Plan's `arrays`."""
@@ -52,7 +51,7 @@ class Resident:
         try:
             call.run(queue, [*addresses, *own])
         finally:
-            self._leave(queue)
+            self._shared.used_on(queue)
 
     def to_host(self) -> dict[str, NDArray[Any]]:
         with self.device.active() as queue:
@@ -61,24 +60,10 @@ class Resident:
 
     def _enter(self, queue: Queue) -> None:
         """Order a queue after the build."""
-        if self._captured and not queue.capturing:
+        if self._captured and not self._captured.follow():
             raise RuntimeError("graph was built during a stream capture; expected it to be used only in that capture")
         if self._built and (queue.capturing or queue.owner is not self._home()):
             queue.wait(self._built)
-
-    def _leave(self, queue: Queue) -> None:
-        """Note each stream's last use: once we die, the pool lends our memory to any stream with our own's handle."""
-        if queue.capturing:
-            MANAGER.hold(queue, self.lookups)
-        elif mark := queue.record():
-            self._uses[weakref.ref(queue.owner)] = mark
-            for owner, earlier in list(self._uses.items()) if len(self._uses) > _MOST_MARKS else ():
-                if owner() is None and earlier.done():
-                    self._uses.pop(owner, None)
-
-    def __del__(self, hold: Any = MANAGER.hold_until) -> None:
-        if self.__dict__.get("_uses"):
-            hold(self._place, self.lookups, self._uses.values())
 
 
 def sort_edges(device: Device, queue: Queue, indices: Mapping[str, Any], counts: Mapping[str, int]) -> dict[str, View]:

@@ -17,6 +17,8 @@ from ._table import RadialTable, Tabulated
 from .interop import adopted, common_device, type_name
 from .interop.device import Device
 from .interop.framework import Framework
+from .kernels.runtime import Queue
+from .kernels.workspace import MANAGER
 
 
 class Weights(NamedTuple):
@@ -46,7 +48,7 @@ class Weights(NamedTuple):
         if self.table:
             if self.check and xp is np:
                 _check_lengths(self.table, inputs["lengths"])
-            return (device.constant(self.table._numbers, inputs["x"].dtype, capturing),)
+            return (device.constant(self.table._numbers, inputs["x"].dtype, capturing).memory,)
         if self.types is None:
             return ()
         types = adopted("types", self.types, stream)
@@ -55,6 +57,13 @@ class Weights(NamedTuple):
         if xp is np:
             _check_range(types, self.source.types)
         return (_known(xp, types, self.source.types, rows).astype(np.int32),)
+
+    def outlive(self, device: Device, queue: Queue, extras: tuple[Any, ...]) -> None:
+        """Keep what `on_device` gave until the work sent so far is done."""
+        if self.table and queue.asynchronous:
+            device.constant(self.table._numbers, extras[0].dtype, queue.capturing).used_on(queue)
+        elif self.types is not None:
+            MANAGER.hold(queue, extras)
 
     def in_framework(
         self, framework: Framework, inputs: Mapping[str, Any], rows: tuple[Any, ...]

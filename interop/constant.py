@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import hashlib
+import weakref
 from collections.abc import Callable, Hashable
 from typing import Any
-from weakref import WeakValueDictionary
 
 import numpy as np
 from numpy.typing import NDArray
 
-_ALIVE: WeakValueDictionary[str, Constant] = WeakValueDictionary()
+# Not a WeakValueDictionary, whose callbacks would swallow Ctrl-C.
+_KNOWN: dict[str, weakref.ref[Constant]] = {}
 
 
 class Constant:
@@ -38,8 +39,16 @@ class Constant:
 def constant(numbers: NDArray[np.float64]) -> Constant:
     row = np.array(numbers, np.float64).reshape(1, -1)
     key = hashlib.sha256(row.tobytes()).hexdigest()
-    return _ALIVE.setdefault(key, Constant(row, key))
+    for known, reference in _KNOWN.copy().items():
+        if (found := reference()) is None:
+            _KNOWN.pop(known, None)
+        elif known == key:
+            return found
+    _KNOWN[key] = weakref.ref(new := Constant(row, key))
+    return new
 
 
 def by_key(key: str) -> Constant:
-    return _ALIVE[key]
+    if (found := _KNOWN[key]()) is None:
+        raise KeyError(key)
+    return found

@@ -13,7 +13,7 @@ from typing import Any
 from numpy.typing import DTypeLike, NDArray
 
 from ..kernels import tuned
-from ..kernels.cuda.driver import Driver
+from ..kernels.cuda.driver import CapturePoint, Driver
 from ..kernels.cuda.runtime import CudaRuntime
 from ..kernels.runtime import Queue
 from .device import Device
@@ -62,6 +62,9 @@ class CupyDevice(Device):
 
     def synchronize(self) -> None:
         self.driver.synchronize()
+
+    def capture_point(self) -> CapturePoint:
+        return self.driver.capture_point()
 
 
 @cache

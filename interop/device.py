@@ -12,8 +12,10 @@ from typing import Any, ClassVar
 
 from numpy.typing import DTypeLike, NDArray
 
+from ..kernels.cuda.driver import CapturePoint
 from ..kernels.lazy import lazy
 from ..kernels.runtime import Queue, Runtime, View
+from ..kernels.workspace import Shared
 from .constant import Constant
 
 _NUMBERS: dict[Hashable, int] = {}
@@ -60,6 +62,10 @@ class Device(ABC):
     def synchronize(self) -> None:
         """Block until the work sent so far is done."""
 
+    def capture_point(self) -> CapturePoint:
+        """Where the capture of the current stream has got to."""
+        raise AssertionError("only CUDA's streams are captured")
+
     @lazy
     def number(self) -> int:
         """Stands for the device's type, index and tuning in a key, and is quick to hash."""
@@ -78,10 +84,10 @@ class Device(ABC):
             array = array.copy(order="C")
         return View(self.address(array), array.strides[0] // array.itemsize, array)
 
-    def constant(self, numbers: Constant, dtype: Any, capturing: bool) -> Any:
+    def constant(self, numbers: Constant, dtype: Any, capturing: bool) -> Shared:
         """Its row, ready for every stream. The device has to be active."""
 
-        def make() -> Any:
+        def make() -> Shared:
             if capturing:
                 raise RuntimeError(
                     "the table is not on this device yet; expected precompile(weights=table) before a capture"
@@ -89,9 +95,10 @@ class Device(ABC):
             row = self.empty(numbers.row.shape, dtype)
             row[...] = self.from_host(numbers.row.astype(dtype))
             self.synchronize()
-            return row
+            return Shared(row)
 
-        return numbers.copy((self, dtype), make)
+        kept: Shared = numbers.copy((self, dtype), make)
+        return kept
 
     def overlap(self, first: Any, second: Any) -> bool:
         """Whether two arrays may have a byte in common. Column slices of one matrix are told apart."""

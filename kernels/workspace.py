@@ -3,6 +3,8 @@
 A block is out of the manager's hands while a call sends its launches, so two threads never hold the
 same one. The next call on that queue runs after those launches, and can reuse it with no waiting.
 A block goes to another queue, or back to the pool, only after the mark of its last use.
+
+Nothing here has a finaliser or a weak reference's callback that is written in Python, as those swallow Ctrl-C.
 """
 
 from __future__ import annotations
@@ -11,14 +13,17 @@ import os
 import threading
 import weakref
 from collections import defaultdict, deque
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Collection, Hashable
 from dataclasses import dataclass
+from typing import Any
 
 from .arena import ALIGNMENT
 from .runtime import Mark, Queue, View
 
 MOST_QUEUES = 16
 """Queues of one device that keep idle blocks. One more takes over the block that was used longest ago."""
+
+_MOST_MARKS = 32
 
 
 @dataclass(frozen=True)
@@ -45,33 +50,75 @@ class Block:
         self.last_use = self.leased = 0
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class _Held:
     """Memory that work before `marks` may still use."""
 
     memory: object
-    marks: Sequence[Mark]
+    marks: Collection[Mark]
+
+
+class Shared:
+    """Memory of ours that calls on any queue read, such as a Graph's. When this dies, it outlives their work.
+
+    A pool would at once lend it again, to any stream with the handle of the one that allocated it.
+    """
+
+    def __init__(self, memory: Any) -> None:
+        self.memory = memory
+        self._last_uses: dict[weakref.ref[object], Mark] = {}
+        self._most = _MOST_MARKS
+
+    def used_on(self, queue: Queue) -> Mark | None:
+        """Call it after sending work that uses the memory. It returns the mark of that work."""
+        if queue.capturing:
+            MANAGER.hold(queue, self.memory)
+        elif mark := queue.record():
+            if not self._last_uses:
+                MANAGER.inherit(self, queue.key[0], _Held(self.memory, self._last_uses.values()))
+            self._last_uses[weakref.ref(queue.owner)] = mark
+            if len(self._last_uses) > self._most:
+                self._forget_dead_queues()
+            return mark
+        return None
+
+    def _forget_dead_queues(self) -> None:
+        for owner, mark in self._last_uses.copy().items():
+            if owner() is None and mark.done():
+                self._last_uses.pop(owner, None)
+        # Room for as many again, or thousands of busy queues would all be asked in every call.
+        self._most = _MOST_MARKS + 2 * len(self._last_uses)
 
 
 class Manager:
     def __init__(self) -> None:
-        self.reset()
+        self._of_parents: list[object] = []
+        self._start()
 
-    def reset(self) -> None:
+    def _start(self) -> None:
         self._lock = threading.Lock()
         self._idle: defaultdict[tuple[Hashable, ...], list[Block]] = defaultdict(list)
-        # By device, so that a call asks nothing of any other. Finalisers add to it, with no lock.
-        self._held: dict[Hashable, deque[_Held]] = {}
+        # An ordered set for each device, so that a call asks nothing of any other.
+        self._held: defaultdict[Hashable, dict[_Held, None]] = defaultdict(dict)
         self._captured: list[object] = []
+        # What each living Shared will leave to us, and the keys of those that have died since we last looked.
+        self._legacies: dict[weakref.ref[Shared], tuple[Hashable, _Held]] = {}
+        self._dead: deque[weakref.ref[Shared]] = deque()
         # Totals are taken from these, so a block that Ctrl-C loses on the way drops out of them.
-        self._blocks: weakref.WeakSet[Block] = weakref.WeakSet()
+        self._blocks: set[weakref.ref[Block]] = set()
         self._in_use = self._peak = self._uses = 0
+
+    def after_fork(self) -> None:
+        """A child starts empty. It may not call CUDA, so it never lets go of its parent's events and device memory."""
+        on_devices = [block for blocks in self._idle.values() for block in blocks if block.mark]
+        self._of_parents += [on_devices, self._held, self._captured, self._legacies]
+        self._start()
 
     def lease(self, queue: Queue, size: int, limit: int | None) -> Block:
         """A block of at least `size` bytes. One that has to be allocated is no larger than `limit`."""
         block = None
         if not queue.capturing:
-            if self._held.get(queue.key[0]):
+            if self._dead or self._held.get(queue.key[0]):
                 self._collect(queue.key[0])
             with self._lock:
                 own = self._idle.get(queue.key)
@@ -134,13 +181,16 @@ class Manager:
                 ) from error
         block = Block(view, room, queue.owner)
         with self._lock:
-            self._blocks.add(block)
+            self._blocks.add(weakref.ref(block, self._blocks.discard))
             block.leased = size
             self._peak = max(self._peak, self._recount())
         return block
 
+    def _living(self) -> list[Block]:
+        return [block for reference in self._blocks.copy() if (block := reference())]
+
     def _recount(self) -> int:
-        self._in_use = sum(block.leased for block in self._blocks)
+        self._in_use = sum(block.leased for block in self._living())
         return self._in_use
 
     def hold(self, queue: Queue, memory: object) -> None:
@@ -152,20 +202,36 @@ class Manager:
             self._captured.append(memory)
         elif mark := queue.record():
             self._collect(queue.key[0])
-            self.hold_until(queue.key[0], memory, [mark])
+            self._held[queue.key[0]][_Held(memory, [mark])] = None
 
-    def hold_until(self, device: Hashable, memory: object, marks: Iterable[Mark]) -> None:
-        """Safe to call from a finaliser. `device` is the first item of its queues' keys."""
-        self._held.setdefault(device, deque()).append(_Held(memory, list(marks)))
+    def inherit(self, shared: Shared, device: Hashable, held: _Held) -> None:
+        """Hold something from the time that `shared` dies.
+
+        We refer to it from now on. Handed over by a finaliser, its events could be part of the same garbage, and the
+        collector would destroy them too.
+        """
+        self._legacies[weakref.ref(shared, self._dead.append)] = device, held
+
+    def _take_legacies(self) -> None:
+        with self._lock:
+            while self._dead:
+                if legacy := self._legacies.get(self._dead[0]):
+                    device, held = legacy
+                    self._held[device][held] = None
+                    del self._legacies[self._dead[0]]
+                self._dead.popleft()
 
     def _retire(self, device: Hashable, block: Block) -> None:
-        self.hold_until(device, block, [block.mark] if block.mark else [])
+        self._held[device][_Held(block, [block.mark] if block.mark else [])] = None
 
     def _collect(self, device: Hashable, most: int | None = None) -> None:
-        """Let go of what is no longer used. If more than `most` blocks remain, wait for the oldest."""
-        waiting = self._held.setdefault(device, deque())
-        with self._lock:
-            pending = [waiting.popleft() for _ in range(len(waiting))]
+        """Let go of what is no longer used. If more than `most` blocks remain, wait for the oldest.
+
+        Each stays in the set until its work is done, so Ctrl-C in a wait frees nothing early.
+        """
+        self._take_legacies()
+        waiting = self._held[device]
+        pending = waiting.copy()
         excess = 0 if most is None else sum(isinstance(held.memory, Block) for held in pending) - most
         for held in pending:
             if most == 0 or (isinstance(held.memory, Block) and excess > 0):
@@ -173,16 +239,19 @@ class Manager:
                 for mark in held.marks:
                     mark.synchronize()
             elif not all(mark.done() for mark in held.marks):
-                waiting.append(held)
+                continue
+            waiting.pop(held, None)
 
     def _free_idle(self, device: Hashable) -> None:
         with self._lock:
             for key in [key for key in self._idle if key[0] == device]:
                 while self._idle[key]:
-                    self._retire(device, self._idle[key].pop())
+                    self._retire(device, self._idle[key][-1])
+                    self._idle[key].pop()
         self._collect(device, most=0)
 
     def release(self, captured: bool) -> None:
+        self._take_legacies()
         with self._lock:
             devices = {key[0] for key in self._idle} | self._held.copy().keys()
             if captured:
@@ -194,7 +263,7 @@ class Manager:
 
     def stats(self) -> Stats:
         with self._lock:
-            reserved = sum(block.size for block in self._blocks)
+            reserved = sum(block.size for block in self._living())
             return Stats(self._recount(), self._peak, reserved, sum(map(bool, self._idle.values())))
 
 
@@ -204,4 +273,4 @@ def _abandoned(block: Block) -> bool:
 
 MANAGER = Manager()
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=MANAGER.reset)
+    os.register_at_fork(after_in_child=MANAGER.after_fork)

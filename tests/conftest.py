@@ -1,4 +1,7 @@
-"""Tests that take `device` run on the CPU, in the CUDA emulator, and on a GPU where there is one."""
+"""Tests that take `device` run on the CPU, in the CUDA emulator, and on a GPU where there is one.
+
+The stub in hostcuda counts as a GPU. Tests that are marked `gpu` are left out where there is neither.
+"""
 
 import itertools
 from dataclasses import replace
@@ -9,6 +12,7 @@ import pytest
 
 from gpuconv import interop, workspace
 from gpuconv.interop.cupy import cuda_device, recognise
+from gpuconv.kernels.cuda import driver
 
 from . import hostcuda
 from .emulator.cupy import Cupy
@@ -19,6 +23,14 @@ collect_ignore += [] if hostcuda.ACTIVE else ["hostcuda/test_translator.py"]
 
 EMULATOR = Cupy()
 interop.RECOGNISERS.append(partial(recognise, cupy=EMULATOR))
+
+
+def capture_id(stream, real=driver.capture_id):
+    """The one question that goes to CUDA's driver and not to CuPy. An event keeps its capture, so ids are distinct."""
+    return id(stream._queue().capture) if isinstance(stream, EMULATOR.cuda.Stream) else real(stream)
+
+
+driver.capture_id = capture_id
 
 
 @cache
@@ -42,9 +54,13 @@ def pytest_generate_tests(metafunc):
 
 
 def pytest_collection_modifyitems(config, items):
-    if not config.getoption("--huge"):
-        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("huge")])
-        items[:] = [item for item in items if not item.get_closest_marker("huge")]
+    def runs(item):
+        if item.get_closest_marker("huge") and not config.getoption("--huge"):
+            return False
+        return not item.get_closest_marker("gpu") or has_gpu()
+
+    config.hook.pytest_deselected(items=[item for item in items if not runs(item)])
+    items[:] = filter(runs, items)
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -60,7 +76,7 @@ def emulator():
     EMULATOR._log.clear()
     EMULATOR._turn, EMULATOR._scheduler.turns = itertools.count(), itertools.count()
     yield EMULATOR
-    EMULATOR._watch = EMULATOR._pool._limit = None
+    EMULATOR._watch = None
     workspace.release(captured=True)
     EMULATOR._pool.free_all_blocks()
 
@@ -74,6 +90,19 @@ def device(request, emulator):
 
 cuda = pytest.fixture(device.__wrapped__, name="cuda")
 hardware = pytest.fixture(device.__wrapped__, name="hardware")
+
+
+@pytest.fixture
+def gpu():
+    """The real CuPy's current device, on a card or over the stub. The test has to be marked `gpu`."""
+    return interop.named_device("cuda")
+
+
+@pytest.fixture
+def second_gpu(gpu):
+    if gpu.namespace.cuda.runtime.getDeviceCount() < 2:
+        pytest.skip("needs two devices")
+    return cuda_device(gpu.namespace, 1)
 
 
 @pytest.fixture

@@ -9,9 +9,12 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import mmap
+import operator
 import os
 import sys
 from collections import deque
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -40,7 +43,11 @@ def allocate(size: int) -> NDArray[np.uint8]:
         raw = np.empty(size + _CACHE_LINE, np.uint8)
         start = -address(raw) % _CACHE_LINE
         return raw[start : start + size]
-    return np.asarray(_Lease(_reuse(size) or _Block(size), size))
+    reused, most = _reuse(size), _IDLE_SHARE_OF_RAM * os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE
+    with contextlib.suppress(IndexError):
+        while sum(block.size for block in _idle.copy()) > most:
+            _idle.popleft()
+    return np.asarray(_Lease(reused or _Block(size), size, keep=size <= most))
 
 
 def address(array: NDArray[Any]) -> int:
@@ -71,11 +78,8 @@ class _Block:
         start = address(np.frombuffer(self.pages, np.uint8))
         self.address = start + -start % _HUGE_PAGE
         # A last, partly used huge page would be resident in full.
-        self.advise("MADV_HUGEPAGE", 0, self.address - start + size - size % _HUGE_PAGE)
-
-    def advise(self, advice: str, *span: int) -> None:
         with contextlib.suppress(OSError, AttributeError):  # Only advice: not every kernel takes it.
-            self.pages.madvise(getattr(mmap, advice), *span)
+            self.pages.madvise(mmap.MADV_HUGEPAGE, 0, self.address - start + size - size % _HUGE_PAGE)
 
 
 _idle: deque[_Block] = deque(maxlen=_IDLE_BLOCKS)
@@ -94,17 +98,14 @@ def _reuse(size: int) -> _Block | None:
 class _Lease:
     """The base of an array. It dies with the array's last view."""
 
-    def __init__(self, block: _Block, size: int) -> None:
-        self._block = block
-        self.__array_interface__ = {"shape": (size,), "typestr": "|u1", "data": (block.address, False), "version": 3}
+    # A finaliser that ran any Python would swallow Ctrl-C. This one is a chain of built-in callables.
+    __del__ = property(operator.attrgetter("_give_back"))
 
-    def __del__(self, exiting: Any = sys.is_finalizing) -> None:
-        if exiting():
-            return
-        if self._block.size >= _RECLAIMABLE_FROM:
-            self._block.advise("MADV_FREE")
-        _idle.append(self._block)
-        most = _IDLE_SHARE_OF_RAM * os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE
-        with contextlib.suppress(IndexError):
-            while sum(block.size for block in _idle.copy()) > most:
-                _idle.popleft()
+    def __init__(self, block: _Block, size: int, keep: bool) -> None:
+        steps: list[Callable[[], object]] = []
+        if block.size >= _RECLAIMABLE_FROM and _madvise and hasattr(mmap, "MADV_FREE"):
+            steps.append(partial(_madvise, block.address, block.size, mmap.MADV_FREE))
+        steps.append(partial(_idle.append, block))
+        self._block = block
+        self._give_back: Callable[[], object] = partial(list, map(operator.call, steps if keep else ()))
+        self.__array_interface__ = {"shape": (size,), "typestr": "|u1", "data": (block.address, False), "version": 3}

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import hashlib
-import tempfile
+import ctypes
+import sys
 import threading
 from collections.abc import Hashable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from functools import cache
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -18,7 +17,6 @@ import numpy as np
 from ..runtime import Mark, View
 
 _LEGACY_STREAM, _PER_THREAD_STREAM = 1, 2
-_ELF = b"\x7fELF"
 
 
 @dataclass(frozen=True)
@@ -39,12 +37,17 @@ class Driver:
     @contextmanager
     def current(self) -> Iterator[None]:
         cuda = self.cupy.cuda
-        chosen, has_context = cuda.runtime.getDevice() == self.index, cuda.driver.ctxGetCurrent()
-        if chosen and has_context:
+        chosen, context = cuda.runtime.getDevice() == self.index, cuda.driver.ctxGetCurrent()
+        if chosen and context:
             yield
-        elif chosen or has_context:
-            with cuda.Device(self.index):
-                yield
+        elif chosen or context:
+            try:
+                with cuda.Device(self.index):
+                    yield
+            finally:
+                # CuPy goes back to the device's primary context, which need not be the caller's.
+                if context:
+                    cuda.driver.ctxSetCurrent(context)
         else:
             # The thread has never used its own device, and switching back to it would create a context there.
             cuda.driver.ctxSetCurrent(_context(self))
@@ -56,16 +59,46 @@ class Driver:
     @contextmanager
     def active(self, stream: Any = None) -> Iterator[StreamQueue]:
         """Make this device current, and `stream` if one is given. Every other method needs that."""
-        with self.current(), nullcontext() if stream is None else stream:
-            yield StreamQueue(self, self.cupy.cuda.get_current_stream())
+        with self.current():
+            previous = self.cupy.cuda.get_current_stream()
+            if stream is None:
+                yield StreamQueue(self, previous)
+                return
+            # Not `with stream`, whose end forgets a stream that the caller chose by `use`.
+            try:
+                yield StreamQueue(self, stream.use())
+            finally:
+                previous.use()
 
-    @contextmanager
-    def borrowed(self, handle: int) -> Iterator[StreamQueue]:
+    def borrowed(self, handle: int) -> AbstractContextManager[StreamQueue]:
         """`active`, on a stream that a framework owns."""
-        cuda = self.cupy.cuda
-        stream = cuda.Stream.from_external(_Handle(handle)) if handle > _PER_THREAD_STREAM else None
-        with self.active(stream or (cuda.Stream.ptds if handle == _PER_THREAD_STREAM else cuda.Stream.null)) as queue:
-            yield queue
+        return self.active(self.stream(handle))
+
+    def stream(self, handle: int) -> Any:
+        """CuPy's view of another library's stream."""
+        kind = self.cupy.cuda.Stream
+        if handle > _PER_THREAD_STREAM:
+            return kind.from_external(_Handle(handle))
+        return kind.ptds if handle == _PER_THREAD_STREAM else kind.null
+
+    def order(self, first: Any, then: Any) -> None:
+        """Make the later work of the stream `then` wait for the work sent to `first` so far.
+
+        No order can cross the edge of a capture. What is captured runs when its graph is launched, and not now.
+        """
+        if _handle(first) != _handle(then) and _capture(first) == _capture(then):
+            then.wait_event(self.event(first))
+
+    def event(self, stream: Any) -> Any:
+        """One that follows the work sent to `stream` so far."""
+        event = self.cupy.cuda.Event(disable_timing=True)
+        event.record(stream)
+        return event
+
+    def capture_point(self) -> CapturePoint:
+        """Where the capture of the current stream has got to."""
+        stream = self.cupy.cuda.get_current_stream()
+        return CapturePoint(self, capture_id(stream), self.event(stream))
 
     def empty(self, shape: tuple[int, ...], dtype: Any) -> Any:
         """From the user's allocator, on the current stream."""
@@ -75,18 +108,49 @@ class Driver:
         return int(self.cupy.cuda.Device(self.index).compute_capability)
 
     def load(self, code: bytes, names: Sequence[str]) -> dict[str, Function]:
-        # CuPy loads only from files, and remembers them by path: so the name is a digest of the content.
-        folder = tempfile.TemporaryDirectory(prefix="gpuconv-")
-        path = Path(folder.name, f"{hashlib.sha256(code).hexdigest()}.{'cubin' if code[:4] == _ELF else 'ptx'}")
-        path.write_bytes(code)
-        module = self.cupy.RawModule(path=str(path))
-        return {name: Function(module.get_function(name), folder) for name in names}
+        module = _module(self, code)
+        return {name: Function(module.get_function(name)) for name in names}
 
     def synchronize(self) -> None:
         self.cupy.cuda.get_current_stream().synchronize()
 
     def name(self) -> str:
         return str(self.cupy.cuda.runtime.getDeviceProperties(self.index)["name"].decode())
+
+
+@cache
+def _module(driver: Driver, code: bytes) -> Any:
+    """It is never unloaded: queued work and captured graphs may still run its kernels."""
+    module = driver.cupy.cuda.Module()
+    module.load(code)
+    return module
+
+
+def _handle(stream: Any) -> int:
+    return int(stream.ptr or _LEGACY_STREAM)
+
+
+def _capturing(stream: Any) -> bool:
+    # The legacy stream cannot be captured, and asking it raises while another one is.
+    return _handle(stream) != _LEGACY_STREAM and bool(stream.is_capturing())
+
+
+def _capture(stream: Any) -> int | None:
+    return capture_id(stream) if _capturing(stream) else None
+
+
+def capture_id(stream: Any) -> int:
+    """The number of the capture that a stream is in, which no other capture has. CuPy has no call for it."""
+    status, number = ctypes.c_int(), ctypes.c_uint64()
+    arguments = ctypes.c_void_p(stream.ptr), ctypes.byref(status), ctypes.byref(number), None, None, None
+    if error := _driver_library().cuStreamGetCaptureInfo_v2(*arguments):
+        raise RuntimeError(f"cuStreamGetCaptureInfo fails with CUDA error {error}")
+    return number.value
+
+
+@cache
+def _driver_library() -> ctypes.CDLL:
+    return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
 
 
 @cache
@@ -104,8 +168,6 @@ def _context(driver: Driver) -> int:
 @dataclass(frozen=True)
 class Function:
     kernel: Any
-    folder: object
-    """Keeps the file that it was loaded from."""
 
     def __call__(self, grid: tuple[int, ...], threads: int, addresses: Sequence[int], integers: Sequence[int]) -> None:
         """On the current stream. CuPy checks no argument against the signature, so each gets its exact type."""
@@ -128,29 +190,38 @@ class EventMark:
             self.event.synchronize()
 
 
+@dataclass(frozen=True)
+class CapturePoint:
+    driver: Driver
+    capture: int
+    event: Any
+
+    def follow(self) -> bool:
+        """Order the current stream after this point, or return False if it is not in the same capture."""
+        stream = self.driver.cupy.cuda.get_current_stream()
+        if same := _capture(stream) == self.capture:
+            stream.wait_event(self.event)
+        return same
+
+
 class StreamQueue:
     asynchronous = True
 
     def __init__(self, driver: Driver, stream: Any) -> None:
         self._driver, self._stream = driver, stream
-        handle = stream.ptr or _LEGACY_STREAM
+        handle = _handle(stream)
         self.key: tuple[Hashable, ...] = (driver, handle)
         self.owner: object = stream
         if handle == _PER_THREAD_STREAM:
             self.key, self.owner = (*self.key, threading.get_ident()), threading.current_thread()
-        # The legacy stream cannot be captured, and asking it raises while another one is.
-        self.capturing = handle != _LEGACY_STREAM and bool(stream.is_capturing())
+        self.capturing = _capturing(stream)
 
     def allocate(self, size: int) -> View:
         array = self._driver.empty((size,), np.uint8)
         return View(array.data.ptr, 0, array)
 
     def record(self) -> Mark | None:
-        if self.capturing:
-            return None
-        event = self._driver.cupy.cuda.Event(disable_timing=True)
-        event.record(self._stream)
-        return EventMark(self._driver, event)
+        return None if self.capturing else EventMark(self._driver, self._driver.event(self._stream))
 
     def wait(self, mark: Mark) -> None:
         if self.capturing or not isinstance(mark, EventMark):

@@ -8,6 +8,8 @@ from typing import Any
 
 # Subnormals are flushed, as in all of CuPy's own kernels.
 _OPTIONS = ("--std=c++17", "-ftz=true")
+# Where there is a driver, NVRTC answers from its cache, with no log. Earlier versions refuse the option against that.
+_CACHES_FROM = (12, 9)
 
 
 @dataclass(frozen=True)
@@ -35,10 +37,13 @@ def target(cupy: Any, architecture: int) -> str:
 
 def build(cupy: Any, source: str, target: str) -> tuple[bytes, dict[str, Resources]]:
     nvrtc = cupy.cuda.nvrtc
+    options = [*_OPTIONS, f"-arch={target}", "--ptxas-options=-v"]
+    if nvrtc.getVersion() >= _CACHES_FROM:
+        options.append("--no-cache")
     program = nvrtc.createProgram(source, "gpuconv.cu", [], [])
     try:
         try:
-            nvrtc.compileProgram(program, [*_OPTIONS, f"-arch={target}", "--ptxas-options=-v"])
+            nvrtc.compileProgram(program, options)
         except nvrtc.NVRTCError as error:
             raise RuntimeError(f"NVRTC cannot compile for {target}: {nvrtc.getProgramLog(program)}") from error
         # CuPy drops the last byte of both, which is a NUL.

@@ -1,6 +1,7 @@
 """CUDA graphs: capture once, replay with new values and new indices."""
 
 import re
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -98,6 +99,43 @@ def test_what_cannot_be_captured_says_so(cuda):
         unsorted = gpuconv.Graph(senders=index, receivers=index, num_nodes=7, check=False)
     with pytest.raises(RuntimeError, match="graph was built during a stream capture"):
         gpuconv.conv(*arguments[:-1], unsorted)
+
+
+@pytest.mark.parametrize("same_stream", [False, True])
+def test_a_graph_of_one_capture_is_refused_in_another(cuda, same_stream):
+    tp, x, y, w, _, dz = sample(product(23)).on(cuda)
+    index, first = cuda.from_host(np.zeros(len(y), int)), new_stream(cuda.namespace)
+    second = first if same_stream else new_stream(cuda.namespace)
+    gpuconv.precompile(tp, like=x)
+    with capture(first, []):
+        unsorted = gpuconv.Graph(senders=index, receivers=index, num_nodes=7, check=False)
+    with capture(second, []):
+        for call in (
+            partial(gpuconv.conv, tp, x, y, w, unsorted),
+            partial(gpuconv.conv_vjp, tp, x, y, w, unsorted, dz),
+        ):
+            with pytest.raises(RuntimeError, match="graph was built during a stream capture"):
+                call()
+
+
+@pytest.mark.gpu
+def test_a_graph_serves_the_streams_that_have_joined_its_capture_and_no_others(gpu, monkeypatch):
+    cupy, case, graphs, waiting = gpu.namespace, sample(product(23)), [], []
+    tp, x, y, w, _, _ = case.on(gpu)
+    senders, receivers = cupy.asarray(case.senders), cupy.asarray(case.receivers)
+    first, joined, apart = (new_stream(cupy) for _ in range(3))
+    gpuconv.precompile(tp, like=x)
+    with capture(first, graphs):
+        joined.wait_event(first.record())
+        graph = gpuconv.Graph(senders=senders, receivers=receivers, num_nodes=7, check=False)
+        monkeypatch.setattr(joined, "wait_event", lambda event, plain=joined.wait_event: waiting.append(plain(event)))
+        z = gpuconv.conv(tp, x, y, w, graph, stream=joined)
+        first.wait_event(joined.record())
+        with capture(apart, []), pytest.raises(RuntimeError, match="graph was built during a stream capture"):
+            gpuconv.conv(tp, x, y, w, graph)
+    graphs[0].launch(first)
+    assert waiting, "it joined before the build, so it has to wait for that"
+    np.testing.assert_allclose(*fetch(cupy, [z]), case.expected()[0], rtol=0, atol=1e-12)
 
 
 def test_precompile_leaves_nothing_to_compile_or_load(emulator):

@@ -19,6 +19,8 @@ from gpuconv.kernels.workspace import MANAGER, MOST_QUEUES
 from ..concurrency import fetch, new_stream, stall
 from ..oracle import assert_matches, sample, small
 
+POOL_ROUNDS_TO = 512
+
 
 def both(*arguments, **options):
     return [gpuconv.conv(*arguments[:-1], **options), *gpuconv.conv_vjp(*arguments, **options)]
@@ -162,7 +164,7 @@ def test_thousands_of_streams_reserve_little(cuda, keep_streams):
         streams = [*streams[-40 * keep_streams or len(streams) :], cupy.cuda.Stream(non_blocking=True)]
         gpuconv.conv(*arguments, out=out, stream=streams[-1])
     assert workspace.stats().streams <= MOST_QUEUES and 0 < workspace.stats().reserved <= MOST_QUEUES * one
-    assert cupy.get_default_memory_pool().total_bytes() - before <= MOST_QUEUES * max(one, 512)
+    assert cupy.get_default_memory_pool().total_bytes() - before <= MOST_QUEUES * (one + -one % POOL_ROUNDS_TO)
     np.testing.assert_allclose(fetch(cupy, outs), [case.expected()[0]] * 2000, rtol=0, atol=1e-13)
 
 
@@ -247,11 +249,15 @@ def test_a_failed_allocation_is_explained_and_survived(device, monkeypatch):
     assert_matches(case.tp, [expected[0], *map(device.to_host, out)], expected)
 
 
-def test_idle_blocks_make_way_when_memory_is_short(emulator):
-    arguments = sample(small()).on(cuda_device(emulator, 0))
-    out, first, second = gpuconv.conv_vjp(*arguments), new_stream(emulator), new_stream(emulator)
+@pytest.mark.gpu
+def test_idle_blocks_make_way_when_memory_is_short(gpu):
+    cupy, case = gpu.namespace, sample(small())
+    arguments, pool = case.on(gpu), cupy.cuda.MemoryPool()
+    out, first, second = gpuconv.conv_vjp(*arguments), new_stream(cupy), new_stream(cupy)
     workspace.release()
-    gpuconv.conv_vjp(*arguments, out=out, stream=first)
-    emulator._pool._limit = emulator._pool.used_bytes()
-    gpuconv.conv_vjp(*arguments, out=out, stream=second)
+    with cupy.cuda.using_allocator(pool.malloc):
+        gpuconv.conv_vjp(*arguments, out=out, stream=first)
+        pool.set_limit(pool.total_bytes())
+        gpuconv.conv_vjp(*arguments, out=out, stream=second)
     assert workspace.stats().streams == 1
+    assert_matches(case.tp, [case.expected()[0], *fetch(cupy, out)], case.expected())

@@ -1,13 +1,12 @@
 """A stand-in for the `cupy` module, with two devices, queued streams and capture. It logs what it is asked to do.
 
-test_cupy_calls.py holds every public name and signature here against the real CuPy's.
+It is here for what the real CuPy over tests/hostcuda cannot show: missing waits, races and overruns.
 """
 
 import itertools
 import math
 import threading
 from functools import partial
-from pathlib import Path
 from types import SimpleNamespace
 from typing import NamedTuple
 
@@ -30,14 +29,9 @@ class Record(NamedTuple):
 
 class _Current(threading.local):
     def __init__(self):
-        self.chosen = self.context = 0
+        self.device = 0
         self.streams = {}
         self.own_queues = {}
-
-    @property
-    def device(self):
-        """That of the driver's context, whose handle is the device plus one; else the one that was set last."""
-        return self.context - 1 if self.context else self.chosen
 
 
 class Cupy:
@@ -49,25 +43,20 @@ class Cupy:
         self._pool = Pool(self)
         self._turn = itertools.count()
         self._log = []
-        self._contexts = set()
         self._watch = None
         self._handles, self._free_handles = itertools.count(16, 16), []
         self._queues = {}
         self._null_queues = [Queue(self._scheduler, device) for device in (0, 1)]
-        self.RawModule = _bound(RawModule, self)
         self.cuda = SimpleNamespace(
-            **{kind.__name__: _bound(kind, self) for kind in (Device, Stream, ExternalStream, Event)},
+            **{kind.__name__: _bound(kind, self) for kind in (Device, Stream, Event, Module)},
+            ExternalStream=Stream,
             get_current_stream=lambda: self._current.streams.get(self._current.device) or self.cuda.Stream.null,
             runtime=SimpleNamespace(
                 getDevice=lambda: self._current.device,
-                setDevice=self._set_device,
                 getDeviceProperties=lambda device: {"name": b"host emulator"},
                 deviceSynchronize=self._scheduler.drain,
             ),
-            driver=SimpleNamespace(
-                ctxGetCurrent=lambda: self._current.context,
-                ctxSetCurrent=lambda ctx: setattr(self._current, "context", ctx),
-            ),
+            driver=SimpleNamespace(ctxGetCurrent=lambda: 1, ctxSetCurrent=lambda ctx: None),
             nvrtc=Nvrtc(self),
         )
         self.cuda.Stream.null, self.cuda.Stream.ptds = self.cuda.Stream(null=True), self.cuda.Stream(ptds=True)
@@ -81,10 +70,6 @@ class Cupy:
     def concatenate(self, tup, axis=0):
         return self._apply(lambda *parts: np.concatenate(parts, axis), *tup)
 
-    def from_dlpack(self, array):
-        """As the protocol asks, the producer is told which stream will use the memory."""
-        return array.__dlpack__(stream=self.cuda.get_current_stream().ptr or 1)
-
     def asarray(self, a):
         self._queue().refuse_in_capture("a copy from the host")
         array = self.empty(a.shape, a.dtype)
@@ -97,13 +82,7 @@ class Cupy:
     def _queue(self):
         return self.cuda.get_current_stream()._queue()
 
-    def _set_device(self, device):
-        """From CUDA 12 on, this creates the device's context at once."""
-        self._current.chosen, self._current.context = device, device + 1
-        self._contexts.add(device)
-
     def _note(self, what, detail=None):
-        self._contexts.add(self._current.device)
         self._log.append(Record(what, self._current.device, self.cuda.get_current_stream().ptr, detail))
 
     def _apply(self, function, *args, **kwargs):
@@ -143,12 +122,11 @@ class Device:
         self._index = device
 
     def __enter__(self):
-        self._previous = self._cupy._current.device
-        self._cupy._set_device(self._index)
+        self._previous, self._cupy._current.device = self._cupy._current.device, self._index
         return self
 
     def __exit__(self, *args):
-        self._cupy._set_device(self._previous)
+        self._cupy._current.device = self._previous
 
 
 class Stream:
@@ -180,21 +158,25 @@ class Stream:
             return cupy._current.own_queues.setdefault(device, Queue(cupy._scheduler, device))
         return self._own or cupy._null_queues[device]
 
-    def __enter__(self):
+    def use(self):
         current = self._cupy._current
         assert self.device_id in (-1, current.device)
-        self._previous.setdefault(threading.get_ident(), []).append(current.streams.get(current.device))
         current.streams[current.device] = self
         return self
 
+    def __enter__(self):
+        self._previous.setdefault(threading.get_ident(), []).append(self._cupy.cuda.get_current_stream())
+        return self.use()
+
     def __exit__(self, *args):
-        self._cupy._current.streams[self._cupy._current.device] = self._previous[threading.get_ident()].pop()
+        self._previous[threading.get_ident()].pop().use()
 
     def wait_event(self, event):
-        if event._point is None or self._queue().capture is not None:
+        if event._capture is not self._queue().capture:
             raise CaptureError("a dependency across the boundary of a capture")
-        self._cupy._note("wait")
-        self._queue().put(event._point)
+        if event._capture is None:
+            self._cupy._note("wait")
+            self._queue().put(event._point)
 
     def synchronize(self):
         self._queue().refuse_in_capture("a synchronisation")
@@ -222,19 +204,14 @@ class Graph:
             (stream._queue() if stream else self._cupy._queue()).put(operation)
 
 
-class ExternalStream:
-    def __init__(self, ptr, device_id=-1):
-        raise NotImplementedError
-
-
 class Event:
     def __init__(self, block=False, disable_timing=False):
-        self._point = None
+        self._point = self._capture = None
 
     def record(self, stream=None):
         queue = stream._queue()
         assert queue.device == self._cupy._current.device
-        self._point = queue.end() if queue.capture is None else None
+        self._point, self._capture = queue.end() if queue.capture is None else None, queue.capture
 
     @property
     def done(self):
@@ -278,19 +255,17 @@ class Nvrtc:
         pass
 
 
-class RawModule:
-    def __init__(self, code=None, *, path=None):
+class Module:
+    def load(self, cubin):
         self._cupy._queue().refuse_in_capture("loading a module")
         self._cupy._note("load")
-        content = Path(path).read_text()
-        assert content.endswith("\0"), "the last byte is missing"
-        self._code = content[:-1]
+        self._code, self._device = cubin.decode().removesuffix("\0"), self._cupy._current.device
 
     def get_function(self, name):
-        return RawKernel(self._cupy, self._code, name, self._cupy._current.device)
+        return Function(self._cupy, self._code, name, self._device)
 
 
-class RawKernel:
+class Function:
     def __init__(self, *parts):
         self._cupy, self._code, self._name, self._device = parts
 

@@ -23,13 +23,10 @@ class Pool:
         self._cupy = cupy
         self._free = defaultdict(list)
         self._used = 0
-        self._limit = None
 
     def _malloc(self, size):
         cupy = self._cupy
         with cupy._scheduler.lock:
-            if self._limit is not None and self._used + size > self._limit:
-                raise MemoryError(f"Out of memory allocating {size} bytes")
             key = cupy._current.device, cupy.cuda.get_current_stream().ptr, size
             block = self._free[key].pop() if self._free[key] else guarded((size,), np.uint8, next(cupy._turn) % 2)
             self._used += size
@@ -38,9 +35,6 @@ class Pool:
                 # Whoever gets a block may write it at once, in stream order.
                 cupy._queue().put(lambda: block.fill(0xFF))
             return Memory(self, key, block)
-
-    def used_bytes(self):
-        return self._used
 
     def total_bytes(self):
         return self._used + sum(key[-1] * len(blocks) for key, blocks in list(self._free.items()))

@@ -1,6 +1,7 @@
 // The calls that CuPy makes into CUDA's runtime and driver, for two sm_80 devices whose memory is the host's.
 // Work runs at once, unless its stream is being captured. Each call returns 0 or an error's number.
 #include <dlfcn.h>
+#include <unistd.h>
 
 #include <chrono>
 #include <cstdio>
@@ -13,11 +14,12 @@
 
 namespace {
 enum {
-  INVALID = 1, NO_MEMORY = 2, NO_DEVICE = 101, BAD_IMAGE = 200, NO_CONTEXT = 201, BAD_HANDLE = 400, NO_NAME = 500,
-  LAUNCH_FAILED = 719, UNSUPPORTED = 801, CAPTURING = 900, ACROSS_CAPTURES = 905,
+  INVALID = 1, NO_MEMORY = 2, FORKED = 3, NO_DEVICE = 101, BAD_IMAGE = 200, NO_CONTEXT = 201, BAD_HANDLE = 400,
+  NO_NAME = 500, LAUNCH_FAILED = 719, UNSUPPORTED = 801, CAPTURING = 900, ACROSS_CAPTURES = 905,
 };
 const int DEVICES = 2;
 const size_t MEMORY = 4ul << 30;
+const pid_t PROCESS = getpid();
 
 // A device's context is its number plus one, so that 0 is none.
 using Context = size_t;
@@ -179,7 +181,7 @@ int cudaStreamQuery(Stream* stream) { return cudaStreamSynchronize(stream); }
 // Events. A freed one would look alive, so destroyed ones are kept, and any use of them is refused.
 
 int cudaEventCreateWithFlags(Event** event, u32) { return give(event, new Event{bind()}); }
-int cudaEventDestroy(Event* event) { return give(&event->destroyed, true); }
+int cudaEventDestroy(Event* event) { return getpid() == PROCESS ? give(&event->destroyed, true) : FORKED; }
 int cudaEventRecord(Event* event, Stream* stream) {
   if (event->destroyed || event->context != context_of(stream)) return BAD_HANDLE;
   Graph* graph = capture_of(stream);
@@ -258,6 +260,9 @@ int cuLaunchKernel(Function* function, u32 gx, u32 gy, u32 gz, u32 bx, u32 by, u
   if (!bx || !by || !bz || u64(bx) * by * bz > u64(kernel->most_threads)) return INVALID;
   std::vector<std::string> values;
   for (int at = 0; at < kernel->parameters; at++) values.emplace_back(given[at], kernel->sizes[at]);
-  return submit(stream, [=] { return run_grid(kernel, {gx, gy, gz}, {bx, by, bz}, values) ? 0 : LAUNCH_FAILED; });
+  return submit(stream, [=] {
+    bool loaded = function->module->context;
+    return loaded && run_grid(kernel, {gx, gy, gz}, {bx, by, bz}, values) ? 0 : LAUNCH_FAILED;
+  });
 }
 }

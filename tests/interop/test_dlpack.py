@@ -7,9 +7,7 @@ from e3nn import o3
 
 import gpuconv
 from gpuconv import _resident
-from gpuconv.interop import cupy
 
-from ..concurrency import stall
 from ..oracle import assert_matches, module_of, sample, small
 
 CASE = sample(small())
@@ -26,15 +24,12 @@ class Foreign:
 
     def __dlpack__(self, **options):
         self.streams.append(options.get("stream"))
-        # The emulator's arrays are their own capsules.
-        return self._array.__dlpack__(**options) if hasattr(self._array, "__dlpack__") else self._array
+        return self._array.__dlpack__(**options)
 
 
 @pytest.fixture
-def foreign(device, monkeypatch):
-    if device.namespace is not np:
-        monkeypatch.setattr(cupy, "library", lambda: device.namespace)
-    return lambda array: Foreign(device.from_host(array))
+def foreign(hardware):
+    return lambda array: Foreign(hardware.from_host(array))
 
 
 @pytest.fixture
@@ -54,32 +49,32 @@ def graph_of(foreign):
     return gpuconv.Graph(senders=foreign(CASE.senders), receivers=foreign(CASE.receivers), num_nodes=len(CASE.x))
 
 
-def test_inputs_are_read_where_they_are(device, foreign, addresses):
+def test_inputs_are_read_where_they_are(hardware, foreign, addresses):
     x, y, dz = map(foreign, (CASE.x, CASE.y, CASE.dz))
-    w = Foreign(device.from_host(np.pad(CASE.w, ((0, 0), (3, 2))))[:, 3:-2])
+    w = Foreign(hardware.from_host(np.pad(CASE.w, ((0, 0), (3, 2))))[:, 3:-2])
     graph = graph_of(foreign)
     for _ in range(2):
         results = gpuconv.conv(CASE.tp, x, y, w, graph), *gpuconv.conv_vjp(CASE.tp, x, y, w, graph, dz)
-        assert addresses[:4] == [device.address(array._array) for array in (x, y, w, dz)]
+        assert addresses[:4] == [hardware.address(array._array) for array in (x, y, w, dz)]
         assert all(type(result) is type(x._array) for result in results)
-        assert_matches(CASE.tp, [device.to_host(result) for result in results], CASE.expected())
+        assert_matches(CASE.tp, [hardware.to_host(result) for result in results], CASE.expected())
 
 
-def test_out_is_written_where_it_is_and_inputs_mix(device, foreign):
-    tp, x, y, w, graph, _ = CASE.on(device)
+def test_out_is_written_where_it_is_and_inputs_mix(hardware, foreign):
+    tp, x, y, w, graph, _ = CASE.on(hardware)
     out = foreign(np.full_like(CASE.dz, np.nan))
     assert gpuconv.conv(tp, x, Foreign(y), w, graph.to(like=out), out=out) is out
-    np.testing.assert_allclose(device.to_host(out._array), CASE.expected()[0], rtol=0, atol=1e-12)
+    np.testing.assert_allclose(hardware.to_host(out._array), CASE.expected()[0], rtol=0, atol=1e-12)
 
 
-def test_the_product_and_harmonics(device, foreign):
+def test_the_product_and_harmonics(hardware, foreign):
     values = CASE.x[CASE.senders], CASE.y, CASE.w
     expected = module_of(CASE.tp)(*map(torch.tensor, values))
-    np.testing.assert_allclose(device.to_host(CASE.tp(*map(foreign, values))), expected, rtol=0, atol=1e-12)
+    np.testing.assert_allclose(hardware.to_host(CASE.tp(*map(foreign, values))), expected, rtol=0, atol=1e-12)
     vectors = CASE.y[:, :3].copy()
     expected = o3.spherical_harmonics([1, 2], torch.tensor(vectors), True, "component")
     result = gpuconv.spherical_harmonics([1, 2], foreign(vectors))
-    np.testing.assert_allclose(device.to_host(result), expected, rtol=0, atol=1e-12)
+    np.testing.assert_allclose(hardware.to_host(result), expected, rtol=0, atol=1e-12)
 
 
 def test_read_only_and_transposed_memory():
@@ -93,16 +88,15 @@ def test_read_only_and_transposed_memory():
         gpuconv.conv(CASE.tp, CASE.x, CASE.y, CASE.w, graph_of(Foreign), out=Foreign(out))
 
 
-def test_the_producer_is_told_the_call_s_stream_on_its_own_device(emulator, monkeypatch):
-    monkeypatch.setattr(cupy, "library", lambda: emulator)
-    with emulator.cuda.Device(1), emulator.cuda.Stream() as stream:
-        tp, x, y, w, graph, _ = CASE.on(cupy.cuda_device(emulator, 1))
-        stall(emulator, stream)
+@pytest.mark.gpu
+def test_the_producer_is_told_the_call_s_stream_on_its_own_device(second_gpu):
+    with second_gpu.active(), second_gpu.namespace.cuda.Stream() as stream:
+        tp, x, y, w, graph, _ = CASE.on(second_gpu)
     x = Foreign(x)
     z = gpuconv.conv(tp, x, y, w, graph, stream=stream)
     assert x.streams == [stream.ptr] and z.device.id == 1
-    with emulator.cuda.Device(1), stream:
-        np.testing.assert_allclose(z.get(), CASE.expected()[0], rtol=0, atol=1e-12)
+    stream.synchronize()
+    np.testing.assert_allclose(z.get(), CASE.expected()[0], rtol=0, atol=1e-12)
 
 
 class Unexportable(Foreign):

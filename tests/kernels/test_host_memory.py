@@ -1,5 +1,8 @@
 """Large host blocks are reused, but never while any view of them lives."""
 
+import mmap
+import os
+
 import numpy as np
 import pytest
 
@@ -39,3 +42,11 @@ def test_idle_blocks_are_bounded(monkeypatch):
 def test_too_much_is_a_memory_error():
     with pytest.raises(MemoryError, match="1,125,899,906,842,624 bytes"):
         memory.allocate(1 << 50)
+
+
+def test_idle_blocks_past_their_share_go_at_the_next_allocation(monkeypatch):
+    memory.release()
+    [memory.allocate(SIZE) for _ in range(8)]
+    monkeypatch.setattr(memory, "_IDLE_SHARE_OF_RAM", 3 * SIZE / (os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE))
+    block = memory.allocate(2 * SIZE)
+    assert 0 < sum(idle.size for idle in memory._idle) <= 3 * SIZE and block.size
