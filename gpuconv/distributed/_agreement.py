@@ -65,25 +65,44 @@ def agree(x: Any, part: Any, group: dist.ProcessGroup | None, cause: int) -> Agr
         requires_grad = x.requires_grad and torch.is_grad_enabled()
         own = _Header(False, cause, next(_numbers), part._route.fingerprint, requires_grad, _CODES[x.dtype], row)
     movable = isinstance(x, Tensor) and x.device.type in devices
-    headers = _gathered(own, size, group, x.device if movable else torch.device(devices[0]))
-    if refusal:
-        raise refusal
+    numbers = torch.tensor([*own[:-1], *own.row], dtype=torch.int64, device=x.device if movable else devices[0])
+    # One reduction gives each field's greatest and least value, in a size that does not grow with the ranks.
+    extremes = torch.stack([numbers, -numbers])
+    dist.all_reduce(extremes, dist.ReduceOp.MAX, group)
+    greatest, negated = extremes.tolist()
+    most, least = _header(greatest), _header([-number for number in negated])
+    if not most.refused and most == least._replace(number=most.number, requires_grad=most.requires_grad):
+        return Agreement(most.number, bool(most.requires_grad))
+    gathered = numbers.new_empty((size, len(numbers)))
+    dist.all_gather(list(gathered), numbers, group)
+    raise refusal or _mismatch([_header(row) for row in gathered.tolist()], rank)
+
+
+def _header(numbers: list[int]) -> _Header:
+    fixed = len(_Header._fields) - 1
+    return _Header._make([*numbers[:fixed], tuple(numbers[fixed:])])
+
+
+def _mismatch(headers: list[_Header], rank: int) -> Exception:
+    own = headers[rank]
     for other, header in enumerate(headers):
         if header.refused:
-            raise ValueError(f"x or part is wrong on rank {other}, whose error says how; expected both to fit its rank")
+            return ValueError(
+                f"x or part is wrong on rank {other}, whose error says how; expected both to fit its rank"
+            )
     for other, header in enumerate(headers):
-        if header.cause != cause:
-            raise RuntimeError(
+        if header.cause != own.cause:
+            return RuntimeError(
                 f"rank {other} is in {header.describe_step()}; expected {own.describe_step()}, as on rank {rank}: "
                 "every rank has to make the same exchanges, and to differentiate the same ones"
             )
         if header.fingerprint != own.fingerprint:
-            raise ValueError(f"part on rank {other} is of another partition; expected the same as on rank {rank}")
+            return ValueError(f"part on rank {other} is of another partition; expected the same as on rank {rank}")
         if (header.dtype, header.row) != (own.dtype, own.row):
-            raise (ValueError if header.dtype == own.dtype else TypeError)(
-                f"x has {header.describe_x()} on rank {other}; expected {own.describe_x()}, as on rank {rank}"
-            )
-    return Agreement(headers[0].number, any(header.requires_grad for header in headers))
+            break
+    return (ValueError if header.dtype == own.dtype else TypeError)(
+        f"x has {header.describe_x()} on rank {other}; expected {own.describe_x()}, as on rank {rank}"
+    )
 
 
 def _refusal(x: Any, part: Any, rank: int, size: int, devices: list[str]) -> Exception | None:
@@ -101,11 +120,3 @@ def _refusal(x: Any, part: Any, rank: int, size: int, devices: list[str]) -> Exc
             f"one row for each of part.nodes, and at most {_MOST_AXES} axes"
         )
     return None
-
-
-def _gathered(own: _Header, size: int, group: dist.ProcessGroup | None, device: torch.device) -> list[_Header]:
-    sent = torch.tensor([*own[:-1], *own.row], dtype=torch.int64, device=device)
-    received = sent.new_empty((size, len(sent)))
-    dist.all_gather(list(received), sent, group)
-    fixed = len(own) - 1
-    return [_Header._make([*numbers[:fixed], tuple(numbers[fixed:])]) for numbers in received.tolist()]

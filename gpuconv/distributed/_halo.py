@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -68,7 +68,7 @@ def _extended(x: Tensor, step: _Step) -> Tensor:
     result = x.new_empty((step.part.graph.num_senders, *x.shape[1:]))
     result[: len(x)] = x
     sent = result.index_select(0, torch.as_tensor(route.rows, device=x.device))
-    _swap(sent, route.sent, result[len(x) :], route.received, step.group)
+    _swap(sent, route.sent, result[len(x) :], route.received, step)
     return result
 
 
@@ -76,21 +76,24 @@ def _summed(x: Tensor, step: _Step) -> Tensor:
     route, count = step.part._route, step.part.graph.num_nodes
     result, sent = (x.new_empty(rows.shape).copy_(rows) for rows in (x[:count], x[count:]))
     received = x.new_empty((len(route.rows), *x.shape[1:]))
-    _swap(sent, route.received, received, route.sent, step.group)
+    _swap(sent, route.received, received, route.sent, step)
     rows = torch.as_tensor(route.rows, device=x.device)
     # No row occurs twice for one rank, so the order of each sum is that of the ranks, even on CUDA.
-    for own, values in zip(torch.split(rows, list(route.sent)), torch.split(received, list(route.sent)), strict=True):
-        if len(own):
-            result.index_add_(0, own, values)
+    start = 0
+    for count in route.sent.values():
+        result.index_add_(0, rows[start : start + count], received[start : start + count])
+        start += count
     return result
 
 
 def _swap(
-    sent: Tensor, to_each: Sequence[int], received: Tensor, from_each: Sequence[int], group: dist.ProcessGroup | None
+    sent: Tensor, to_each: Mapping[int, int], received: Tensor, from_each: Mapping[int, int], step: _Step
 ) -> None:
     """Rows travel as bytes, so that no backend has to know their dtype."""
     size = math.prod(sent.shape[1:]) * sent.element_size()
     received, sent = (tensor.view(-1).view(torch.uint8) for tensor in (received, sent))
-    dist.all_to_all_single(
-        received, sent, [size * rows for rows in from_each], [size * rows for rows in to_each], group
-    )
+    lengths = [0] * step.part.num_parts, [0] * step.part.num_parts
+    for by_rank, counts in zip(lengths, (from_each, to_each), strict=True):
+        for rank, rows in counts.items():
+            by_rank[rank] = size * rows
+    dist.all_to_all_single(received, sent, *lengths, step.group)

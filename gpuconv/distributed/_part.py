@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 from .._graph import Graph
 from ..interop import adopted, device_of, framework_of
 
-_FORMAT = 1
+_FORMATS = (1, 2)
+"""The first has a count for every part in `sent` and `received`."""
 _ARRAYS = ("nodes", "ghosts", "edges", "senders", "receivers")
 
 Indices = NDArray[np.int64]
@@ -20,12 +21,13 @@ Indices = NDArray[np.int64]
 class Route(NamedTuple):
     fingerprint: int
     """Equal for the parts of one partition."""
+    num_parts: int
     rows: Indices
     """The rows that other parts have as ghosts, part after part."""
-    sent: tuple[int, ...]
-    """How many of those go to each part."""
-    received: tuple[int, ...]
-    """How many ghosts each part owns."""
+    sent: dict[int, int]
+    """How many of those go to each part that takes any, in ascending order of parts."""
+    received: dict[int, int]
+    """How many ghosts each part owns that owns any."""
 
 
 class Part:
@@ -62,7 +64,7 @@ class Part:
             num_nodes=nodes,
             num_senders=nodes + len(arrays["ghosts"]),
         )
-        self.__dict__.update(arrays, index=index, num_parts=len(route.sent), graph=graph, _route=route)
+        self.__dict__.update(arrays, index=index, num_parts=route.num_parts, graph=graph, _route=route)
         return self
 
     def _on_host(self) -> dict[str, Indices]:
@@ -99,13 +101,16 @@ class Part:
         """Indices are bytes, which torch's `weights_only` admits."""
         arrays = self._on_host() | {"rows": self._route.rows}
         stored = {name: bytearray(array.astype("<i8").tobytes()) for name, array in arrays.items()}
-        return {"format": _FORMAT, "index": self.index} | self._route._asdict() | stored
+        return {"format": 2, "index": self.index} | self._route._asdict() | stored
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if state["format"] != _FORMAT:
-            raise ValueError(f"the pickled Part has format {state['format']}; expected {_FORMAT}: upgrade gpuconv")
+        if state["format"] not in _FORMATS:
+            raise ValueError(f"the pickled Part has format {state['format']}; expected 1 or 2: upgrade gpuconv")
+        if state["format"] == 1:
+            counts = {way: {at: rows for at, rows in enumerate(state[way]) if rows} for way in ("sent", "received")}
+            state = state | counts | {"num_parts": len(state["sent"])}
         arrays = {name: np.frombuffer(state[name], "<i8").astype(np.int64) for name in (*_ARRAYS, "rows")}
-        route = Route(state["fingerprint"], arrays.pop("rows"), state["sent"], state["received"])
+        route = Route(state["fingerprint"], state["num_parts"], arrays.pop("rows"), state["sent"], state["received"])
         self._fill(state["index"], route, arrays)
 
 

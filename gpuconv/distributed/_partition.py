@@ -94,6 +94,11 @@ def _grouped(keys: NDArray[Any], count: int) -> list[Indices]:
     return np.split(order, np.cumsum(np.bincount(keys, minlength=count))[:-1])
 
 
+def _counts(parts: Indices) -> dict[int, int]:
+    present, counts = np.unique(parts, return_counts=True)
+    return dict(zip(present.tolist(), counts.tolist(), strict=True))
+
+
 def _parts(
     owners: Indices, num_parts: int, edges: Indices, senders: NDArray[Any], receivers: NDArray[Any]
 ) -> tuple[Part, ...]:
@@ -118,11 +123,8 @@ def _parts(
     ghosts = np.concatenate([part["ghosts"] for part in arrays])
     takers = np.repeat(np.arange(num_parts), [len(part["ghosts"]) for part in arrays])
 
-    def counts(parts: Indices) -> tuple[int, ...]:
-        return tuple(np.bincount(parts, minlength=num_parts).tolist())
-
     routes = [
-        Route(fingerprint, own_rows[ghosts[lent]], counts(takers[lent]), counts(owners[part["ghosts"]]))
+        Route(fingerprint, num_parts, own_rows[ghosts[lent]], _counts(takers[lent]), _counts(owners[part["ghosts"]]))
         for part, lent in zip(arrays, _grouped(owners[ghosts], num_parts), strict=True)
     ]
     return tuple(map(part_of, range(num_parts), routes, arrays))

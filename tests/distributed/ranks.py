@@ -131,7 +131,7 @@ def only_ghost_rows_travel():
     with torch.profiler.profile(record_shapes=True) as profile:
         exchange(x, part).sum().backward()
     sent = [(event.name, event.input_shapes) for event in profile.events() if event.name.startswith("gloo:")]
-    header = ("gloo:all_gather", [[10]])
+    header = ("gloo:all_reduce", [[2, 10]])
     assert sent == [header, ("gloo:all_to_all", [[4000 * lent]]), header, ("gloo:all_to_all", [[4000 * taken]])], sent
 
 

@@ -4,6 +4,7 @@ import copy
 import pickle
 import subprocess
 import sys
+import tracemalloc
 from pathlib import Path
 
 import numpy as np
@@ -16,7 +17,7 @@ from gpuconv.distributed import Part, partition
 
 from ..oracle import assert_matches, sample, small
 
-STORED = Path(__file__).with_name("stored") / "part-1.pickle"
+STORED = Path(__file__).with_name("stored")
 ARRAYS = ("nodes", "ghosts", "edges", "senders", "receivers")
 
 
@@ -101,13 +102,27 @@ def test_torch_in_and_out():
     assert isinstance(pickle.loads(pickle.dumps(part)).ghosts, np.ndarray)
 
 
-def test_the_stored_format():
-    stored = pickle.loads(STORED.read_bytes())
+def test_a_part_takes_the_same_memory_however_many_there_are():
+    graph, held, stored = graph_of([0, 1], [1, 0], 2), [], []
+    for count in (128, 512):
+        tracemalloc.start()
+        try:
+            parts = partition(graph, count, assignment=[0, 1])
+            held.append(tracemalloc.get_traced_memory()[1] / count)
+        finally:
+            tracemalloc.stop()
+        stored.append(len(pickle.dumps(parts[0])))
+    assert held[1] < 1.3 * held[0] and stored[1] < stored[0] + 8
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_the_stored_formats(version):
+    stored = pickle.loads((STORED / f"part-{version}.pickle").read_bytes())
     assert lists(stored) == [[0, 1], [4, 2], [0, 1, 2, 4], [2, 0, 1, 3], [0, 1, 0, 1]]
     assert (stored.index, stored.num_parts, stored.graph.num_senders) == (0, 3, 4)
     assert stored.__getstate__() == five_nodes()[0].__getstate__() and copy.deepcopy(stored) is stored
-    with pytest.raises(ValueError, match="has format 2; expected 1: upgrade gpuconv"):
-        stored.__setstate__(stored.__getstate__() | {"format": 2})
+    with pytest.raises(ValueError, match="has format 3; expected 1 or 2: upgrade gpuconv"):
+        stored.__setstate__(stored.__getstate__() | {"format": 3})
     with pytest.raises(AttributeError, match="immutable"):
         stored.index = 1
     with pytest.raises(TypeError, match="partition"):
