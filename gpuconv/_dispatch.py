@@ -18,7 +18,7 @@ from ._options import Options, options_or_default
 from ._resident import Resident
 from ._shapes import convolution_shapes, wrong_shape
 from ._weights import Weights
-from .interop import adopted, common_device
+from .interop import adopted, common_device, hand_back
 from .interop.device import Device
 from .kernels.call import Call
 from .kernels.definitions import TYPES
@@ -108,9 +108,12 @@ def run(
         key, checked = (), None
     if checked is None:
         own_inputs = {name: adopted(name, array, stream) for name, array in inputs.items()}
-        own_outs = {name: adopted(_label(name), array, stream) for name, array in outs.items()}
+        own_outs = {name: adopted(_label(name), array, stream, written=True) for name, array in outs.items()}
         if any(map(is_not, (*own_inputs.values(), *own_outs.values()), (*inputs.values(), *outs.values()))):
             results = run(product, wrt, own_inputs, weights, graph, own_outs, stream, options)
+            for given, own in ((inputs, own_inputs), (outs, own_outs)):
+                for name in given:
+                    hand_back(name, given[name], own[name], stream)
             return [outs.get(name, result) for name, result in zip(weights.wanted(wrt) or "z", results, strict=True)]
         checked = _Checked(product, wrt, inputs, weights, graph, outs, options)
         if len(_checked) >= _MOST_SIGNATURES:

@@ -94,7 +94,7 @@ def _on_host(name: str, array: Any) -> NDArray[np.float64]:
         if not framework.concrete(array):
             raise TypeError(f"{name} is being traced; expected values that can be read: find the edges beforehand")
         array = framework.to_host(framework.astype(array, "float64"))
-    elif hasattr(array, "get"):
+    elif hasattr(array := adopted(name, array), "get"):
         array = device_of(name, array).to_host(array)
     try:
         return np.array(array, np.float64)

@@ -12,7 +12,7 @@ from . import _edges
 from ._arguments import dtype_name, flag, integer, same_place
 from ._lowering import OWNERS
 from ._resident import Resident
-from .interop import adopted, common_device, describe, device_of, framework_of, named_framework
+from .interop import adopted, common_device, describe, device_of, framework_of, named_framework, shape_of
 from .interop.framework import CONTAINERS, Container, Framework
 from .kernels.form import EDGE, RECEIVER, SENDER
 from .kernels.walk import MAX_COUNT, lookup_name, packed_places
@@ -104,7 +104,8 @@ class Graph:
             vectors = positions[senders] + shifts @ cell - positions[receivers], with gradients in torch.
         """
         edges = _edges.of_positions(positions, cutoff, cell, periodic)
-        return cls(senders=edges.senders, receivers=edges.receivers, num_nodes=positions.shape[0]), edges
+        nodes = shape_of("positions", positions)[0]
+        return cls(senders=edges.senders, receivers=edges.receivers, num_nodes=nodes), edges
 
     def _fill(self, resident: Resident | None, framework: Framework | None, walk: Sequence[Any]) -> None:
         object.__setattr__(self, "_resident", resident)

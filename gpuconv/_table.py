@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from . import _fitting
 from ._arguments import flag, real
 from ._lowering import Source, table_pitch
-from .interop import type_name
+from .interop import shape_of, type_name
 from .interop.constant import Constant, constant
 from .kernels.definitions import Knots
 
@@ -138,8 +138,7 @@ class RadialTable:
         A length below `start`, or NaN, raises ValueError on the CPU. Where it cannot be checked (on CUDA, under
         tracing, or with `check=False`) its weights are NaN, and so is all that its edge touches unless it is dropped.
         """
-        if not hasattr(lengths, "shape"):
-            raise TypeError(f"lengths has type {type_name(lengths)}; expected an array")
+        shape_of("lengths", lengths)
         return Tabulated(self, lengths, flag("check", check))
 
     def __setattr__(self, name: str, value: object) -> None:

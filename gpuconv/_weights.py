@@ -14,7 +14,7 @@ from ._arguments import dtype_name, same_place
 from ._lowering import ARRAY, Product, Source
 from ._radial import Radial
 from ._table import RadialTable, Tabulated
-from .interop import adopted, common_device, type_name
+from .interop import adopted, common_device, hand_back, shape_of, type_name
 from .interop.device import Device
 from .interop.framework import Framework
 from .kernels.runtime import Queue
@@ -56,7 +56,9 @@ class Weights(NamedTuple):
         _check_types(None, types, inputs["hidden"])
         if xp is np:
             _check_range(types, self.source.types)
-        return (_known(xp, types, self.source.types, rows).astype(np.int32),)
+        known = _known(xp, types, self.source.types, rows).astype(np.int32)
+        hand_back("types", self.types, types, stream)
+        return (known,)
 
     def outlive(self, device: Device, queue: Queue, extras: tuple[Any, ...]) -> None:
         """Keep what `on_device` gave until the work sent so far is done."""
@@ -99,20 +101,16 @@ def unpack(product: Product, w: Any) -> Weights:
         if w.table.weight_numel != width:
             raise ValueError(f"w is from a table of {w.table.weight_numel} weights; expected weight_numel, {width}")
         return Weights(w.table._source, {"lengths": w.lengths}, None, w.table, w.check)
-    for name, array in (
-        ("hidden", w.hidden),
-        ("matrix", w.matrix),
-        ("types", w.hidden if w.types is None else w.types),
-    ):
-        if not hasattr(array, "shape"):
-            raise TypeError(f"{name} has type {type_name(array)}; expected an array")
+    hidden, matrix = shape_of("hidden", w.hidden), shape_of("matrix", w.matrix)
+    if w.types is not None:
+        shape_of("types", w.types)
     # torch.compile may have made a symbol of any length, and `index` pins it to its value.
-    shape = [operator.index(length) for length in w.matrix.shape]
+    shape = [operator.index(length) for length in matrix]
     if len(shape) != 2 + (w.types is not None) or 0 in shape[:-1]:
         axes = "(width, weight_numel), as there are no types" if w.types is None else "(num_types, width, weight_numel)"
         raise ValueError(f"matrix has shape {tuple(shape)}; expected {axes}, with at least one row")
     if shape[-1] != width:
-        right = (*shape[: w.types is not None], *w.hidden.shape[-1:], width)
+        right = (*shape[: w.types is not None], *hidden[-1:], width)
         raise ValueError(f"matrix has shape {tuple(shape)}; expected {right}: weight_numel wide")
     return Weights(
         Source(shape[-2], 0 if w.types is None else shape[0]), {"hidden": w.hidden, "matrix": w.matrix}, w.types

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from . import cupy, dlpack, numpy
+from . import cuda_array, cupy, dlpack, numpy
 from .device import Device
 from .framework import Framework
 
@@ -41,11 +41,33 @@ def _recognised(array: Any) -> Device | None:
     return next(filter(None, (recognise(array) for recognise in RECOGNISERS)), None)
 
 
-def adopted(name: str, array: Any, stream: Any = None) -> Any:
-    """A NumPy or CuPy view of an array of some other library that exports DLPack. Anything else is left alone."""
-    if not dlpack.foreign(array) or _recognised(array) or framework_of(array):
+def adopted(name: str, array: Any, stream: Any = None, written: bool = False) -> Any:
+    """A NumPy or CuPy view of another library's array, by DLPack or else `__cuda_array_interface__`.
+
+    Anything else is left alone.
+    """
+    if _recognised(array) or framework_of(array):
         return array
-    return dlpack.view(name, array, stream)
+    if dlpack.foreign(array):
+        return dlpack.view(name, array, stream)
+    return cuda_array.view(name, array, stream, written) if cuda_array.foreign(array) else array
+
+
+def hand_back(name: str, array: Any, own: Any, stream: Any) -> None:
+    """After a call on `own`, which `adopted` gave: if the array names a stream, that waits for the call."""
+    if own is not array and not dlpack.foreign(array):
+        cuda_array.hand_back(name, array, own, stream)
+
+
+def shape_of(name: str, array: Any) -> Any:
+    """An array that offers only a protocol has no `shape`."""
+    if hasattr(array, "shape"):
+        return array.shape
+    if dlpack.foreign(array):
+        return dlpack.view(name, array, None).shape
+    if cuda_array.foreign(array):
+        return cuda_array.interface(name, array).shape
+    raise TypeError(f"{name} has type {type_name(array)}; expected an array")
 
 
 def describe(name: str, array: Any) -> str:
@@ -58,7 +80,10 @@ def device_of(name: str, array: Any) -> Device:
     """For a NumPy or CuPy array."""
     if device := _recognised(array):
         return device
-    raise TypeError(f"{name} has type {type_name(array)}; expected an array of NumPy, CuPy, torch, jax or DLPack")
+    raise TypeError(
+        f"{name} has type {type_name(array)}; "
+        "expected an array of NumPy, CuPy, torch, jax or DLPack, or one with __cuda_array_interface__"
+    )
 
 
 def type_name(value: Any) -> str:

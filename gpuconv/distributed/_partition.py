@@ -13,7 +13,7 @@ from .._arguments import instance, integer
 from .._edges import _on_host, cell_on_host
 from .._graph import Graph
 from .._lattice import check_structure
-from ..interop import framework_of, type_name
+from ..interop import adopted, framework_of, type_name
 from . import _bisection
 from ._part import Indices, Part, Route, part_of
 
@@ -73,6 +73,7 @@ def _places(positions: Any, cell: Any, periodic: Any, count: int) -> NDArray[np.
 
 
 def _owners(assignment: Any, count: int, num_parts: int) -> Indices:
+    assignment = adopted("assignment", assignment)
     values = _on_host("assignment", assignment)
     framework = framework_of(assignment)
     listed = assignment if hasattr(assignment, "dtype") else np.asarray(assignment)
