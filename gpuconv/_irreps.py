@@ -1,11 +1,19 @@
-"""Irreps of O(3), parsed from e3nn's notation."""
+"""Irreps of O(3), in e3nn's notation.
+
+They are tuples, as e3nn's are, and so compare and hash alike. Each method of a tuple that e3nn redefines is redefined.
+"""
 
 from __future__ import annotations
 
+import math
 import numbers
+import operator
 import re
 import reprlib
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple, NoReturn, SupportsIndex, overload
+
+from ._arguments import choice
 
 MAX_DEGREE = 12
 MAX_MULTIPLICITY = 1 << 16
@@ -17,6 +25,12 @@ _START = re.compile(
     r"\s*(?:[0-9]{1,9}\s*[x\N{MULTIPLICATION SIGN}*]\s*)?(?:[0-9]{1,9}\s*(?:[eoy]\s*)?)?", re.IGNORECASE
 )
 _MOST_CHARACTERS = 64 * MAX_TERMS
+
+
+def _refused(self: object, value: object, /, *_: object) -> NoReturn:
+    raise NotImplementedError(
+        f"cannot look for {value!r} in {self!r} in this way, nor can e3nn: use a list of its items"
+    )
 
 
 class Irrep(NamedTuple):
@@ -35,6 +49,29 @@ class Irrep(NamedTuple):
     def products(self, other: Irrep) -> list[Irrep]:
         return [Irrep(degree, self.p * other.p) for degree in range(abs(self.l - other.l), self.l + other.l + 1)]
 
+    def is_scalar(self) -> bool:
+        return self.l == 0 and self.p == 1
+
+    def __add__(self, other: object) -> Irreps:  # type: ignore[override]
+        return _of([Term(1, self)]) + other
+
+    def __mul__(self, other: object) -> Iterator[Irrep]:  # type: ignore[override]
+        return iter(self.products(_irrep(other)))
+
+    def __rmul__(self, mul: Any) -> Irreps:  # type: ignore[override]
+        if not _is_count(mul) or mul < 0:
+            raise TypeError(f"{self} is multiplied by {reprlib.repr(mul)}; expected a multiplicity of 0 or more")
+        return _of([Term(int(mul), self)])
+
+    def __contains__(self, value: object) -> NoReturn:
+        _refused(self, value)
+
+    def count(self, value: object) -> NoReturn:
+        _refused(self, value)
+
+    def index(self, value: object, *_: object) -> NoReturn:
+        _refused(self, value)
+
 
 class Term(NamedTuple):
     mul: int
@@ -47,58 +84,201 @@ class Term(NamedTuple):
     def __repr__(self) -> str:
         return f"{self.mul}x{self.ir}"
 
+    def count(self, value: object) -> NoReturn:
+        _refused(self, value)
+
+    def index(self, value: object, *_: object) -> NoReturn:
+        _refused(self, value)
+
+
+class Sorted(NamedTuple):
+    irreps: Irreps
+    p: tuple[int, ...]
+    """The new place of each term."""
+    inv: tuple[int, ...]
+    """The old place of each term."""
+
 
 class Irreps(tuple[Term, ...]):
-    """A sequence of (multiplicity, (l, parity)) that prints as e3nn's irreps do."""
+    """A sequence of (multiplicity, (l, parity)), with the part of `e3nn.o3.Irreps` that models use, and its answers."""
 
     __slots__ = ()
 
+    def __new__(cls, irreps: object = None) -> Irreps:
+        """The limits of `parse_irreps` are those of a product, and do not hold here."""
+        if isinstance(irreps, Iterator):
+            irreps = list(irreps)
+        return _read("irreps", "" if irreps is None else _text("irreps", irreps), math.inf, math.inf)
+
     @property
     def dim(self) -> int:
-        return sum(term.dim for term in self)
+        return sum([term.dim for term in self])
+
+    @property
+    def num_irreps(self) -> int:
+        return sum([term.mul for term in self])
+
+    @property
+    def ls(self) -> list[int]:
+        return [term.ir.l for term in self for _ in range(term.mul)]
+
+    @property
+    def lmax(self) -> int:
+        if not self.num_irreps:
+            raise ValueError(f"the irreps are {str(self)!r}, which have no lmax; expected a multiplicity above 0")
+        return max([term.ir.l for term in self if term.mul])
+
+    def slices(self) -> list[slice]:
+        slices, start = [], 0
+        for term in self:
+            slices.append(slice(start, start + term.dim))
+            start += term.dim
+        return slices
+
+    def remove_zero_multiplicities(self) -> Irreps:
+        return _of([term for term in self if term.mul])
+
+    def simplify(self) -> Irreps:
+        """Without empty terms, and with equal irreps merged where they are neighbours."""
+        terms: list[Term] = []
+        for mul, ir in self.remove_zero_multiplicities():
+            terms.append(Term(mul + terms.pop().mul if terms and terms[-1].ir == ir else mul, ir))
+        return _of(terms)
+
+    def sort(self) -> Sorted:
+        old = sorted(range(len(self)), key=lambda at: self[at].ir)
+        new = sorted(range(len(self)), key=lambda at: old[at])
+        return Sorted(_of([self[at] for at in old]), tuple(new), tuple(old))
+
+    def regroup(self) -> Irreps:
+        return self.sort().irreps.simplify()
+
+    def randn(
+        self,
+        *size: int,
+        normalization: str = "component",
+        requires_grad: bool = False,
+        dtype: Any = None,
+        device: Any = None,
+    ) -> Any:
+        """A random torch tensor, with `dim` for the -1 in `size`. With "norm", each irrep in it has length 1."""
+        import torch
+
+        if size.count(-1) != 1:
+            raise ValueError(f"size is {size}; expected exactly one -1, which stands for the irreps' dim")
+        axis = size.index(-1)
+        before, after = size[:axis], size[axis + 1 :]
+        if choice("normalization", normalization, ("component", "norm")) == "component":
+            return torch.randn(*before, self.dim, *after, dtype=dtype, device=device, requires_grad=requires_grad)
+        blocks = [torch.empty(*before, 0, *after, dtype=dtype, device=device)]
+        for mul, ir in self:
+            block = torch.randn(*before, mul, ir.dim, *after, dtype=dtype, device=device)
+            blocks.append((block / block.norm(dim=axis + 1, keepdim=True)).flatten(axis, axis + 1))
+        return torch.cat(blocks, axis).requires_grad_(requires_grad)
+
+    def __contains__(self, irrep: object) -> bool:
+        """As in e3nn, a multiplicity of 0 is enough."""
+        return _irrep(irrep) in [term.ir for term in self]
+
+    def count(self, irrep: object) -> int:
+        """The irrep's total multiplicity."""
+        wanted = _irrep(irrep)
+        return sum([term.mul for term in self if term.ir == wanted])
+
+    def index(self, value: object, *_: object) -> NoReturn:
+        _refused(self, value)
+
+    @overload
+    def __getitem__(self, at: SupportsIndex) -> Term: ...
+
+    @overload
+    def __getitem__(self, at: slice) -> Irreps: ...
+
+    def __getitem__(self, at: SupportsIndex | slice) -> Term | Irreps:
+        return _of(super().__getitem__(at)) if isinstance(at, slice) else super().__getitem__(at)
+
+    def __add__(self, other: object) -> Irreps:
+        return _of([*self, *(other if isinstance(other, Irreps) else Irreps(other))])
+
+    def __mul__(self, times: SupportsIndex) -> Irreps:
+        if not hasattr(times, "__index__"):
+            raise TypeError(f"irreps are multiplied by {reprlib.repr(times)}; expected an integer, or a TensorProduct")
+        return _of(list(self) * operator.index(times))
+
+    def __rmul__(self, times: SupportsIndex) -> Irreps:
+        return self * times
 
     def __repr__(self) -> str:
         return "+".join(map(str, self))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return parse_irreps, ("irreps", str(self))
+        return Irreps, (str(self),)
+
+
+def _of(terms: Iterable[Term]) -> Irreps:
+    return tuple.__new__(Irreps, terms)
+
+
+def _irrep(value: Any) -> Irrep:
+    if isinstance(value, Irrep):
+        return value
+    if type(value) is tuple:
+        if len(value) == 2 and all(map(_is_count, value)) and value[0] >= 0 and value[1] in (1, -1):
+            return Irrep(int(value[0]), int(value[1]))
+    elif (match := _TERM.fullmatch(str(value))) and not match[1]:
+        return _term(match).ir
+    raise ValueError(f"the irrep is {reprlib.repr(value)}; expected one like '1o' or (1, -1), with no multiplicity")
+
+
+def _term(match: re.Match[str]) -> Term:
+    degree = int(match[2])
+    return Term(int(match[1] or 1), Irrep(degree, {"e": 1, "o": -1, "y": (-1) ** degree}[match[3].lower()]))
 
 
 def parse_irreps(name: str, irreps: object) -> Irreps:
-    """Read argument `name`: a string, anything that prints as one, or a list of those and of (multiplicity, irrep)."""
-    text = _joined(name, irreps) if isinstance(irreps, list) or type(irreps) is tuple else str(irreps)
+    """Read argument `name`: a string, anything that prints as one, or a list of those and of (multiplicity, irrep).
+
+    Pickles name this function.
+    """
+    if (isinstance(irreps, list) or type(irreps) is tuple) and len(irreps) > MAX_TERMS:
+        raise ValueError(f"{name} has {len(irreps)} terms; expected at most {MAX_TERMS}")
+    text = _text(name, irreps)
     if text.count("+") >= MAX_TERMS:
         raise ValueError(f"{name} has {text.count('+') + 1} terms; expected at most {MAX_TERMS}")
     if len(text) > _MOST_CHARACTERS:
         raise ValueError(f"{name} has {len(text)} characters; expected at most {_MOST_CHARACTERS}")
+    return _read(name, text, MAX_DEGREE, MAX_MULTIPLICITY)
+
+
+def _text(name: str, irreps: object) -> str:
+    return _joined(name, irreps) if isinstance(irreps, list) or type(irreps) is tuple else str(irreps)
+
+
+def _read(name: str, text: str, most_degree: float, most_multiplicity: float) -> Irreps:
     if not text.strip():
-        return Irreps()
+        return _of([])
     terms, start = [], 0
     for number, piece in enumerate(text.split("+")):
         match = _TERM.fullmatch(piece)
         if not match:
             at = found.end() if (found := _START.match(piece)) else 0
             problem = "a term like '32x1o': a multiplicity, 'x', a degree, and 'e' or 'o'"
-        elif int(match[2]) > MAX_DEGREE:
-            at, problem = match.start(2), f"a degree of at most {MAX_DEGREE}"
-        elif int(match[1] or 1) > MAX_MULTIPLICITY:
-            at, problem = match.start(1), f"a multiplicity of at most {MAX_MULTIPLICITY}"
+        elif int(match[2]) > most_degree:
+            at, problem = match.start(2), f"a degree of at most {most_degree}"
+        elif int(match[1] or 1) > most_multiplicity:
+            at, problem = match.start(1), f"a multiplicity of at most {most_multiplicity}"
         else:
-            degree = int(match[2])
-            parity = {"e": 1, "o": -1, "y": (-1) ** degree}[match[3].lower()]
-            terms.append(Term(int(match[1] or 1), Irrep(degree, parity)))
+            terms.append(_term(match))
             start += len(piece) + 1
             continue
         raise ValueError(
             f"{name} is {_short(text)}, whose term {number} is {_short(piece)}; "
             f"expected {problem} (see character {start + at + 1})"
         )
-    return Irreps(terms)
+    return _of(terms)
 
 
 def _joined(name: str, items: Any) -> str:
-    if len(items) > MAX_TERMS:
-        raise ValueError(f"{name} has {len(items)} terms; expected at most {MAX_TERMS}")
     pieces = []
     for number, item in enumerate(items):
         if isinstance(item, numbers.Number) or item is None:

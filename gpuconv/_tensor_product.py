@@ -128,7 +128,7 @@ class TensorProduct:
         paths = sorted((result, i, j) for i, term in enumerate(in1) for result, j in reach[term.ir])
         if paths and paths[-1][0].l > MAX_DEGREE:
             raise ValueError(f"keep is {keep!r}, which admits {paths[-1][0]}; expected degrees of at most {MAX_DEGREE}")
-        out = Irreps(Term(in1[i].mul, result) for result, i, _ in paths)
+        out = [Term(in1[i].mul, result) for result, i, _ in paths]
         return cls(in1, in2, out, [(i, j, k, "uvu", True) for k, (_, i, j) in enumerate(paths)], **options)
 
     @classmethod
