@@ -1,0 +1,26 @@
+"""Runs the `gpu` tests that depend on CuPy's own behaviour, in one process over the stub."""
+
+import subprocess
+import sys
+
+import pytest
+
+from . import ACTIVE, HERE, SUPPORTED, environment
+
+PATHS = [
+    "tests/api/test_main_job.py",
+    "tests/api/test_capture.py",
+    "tests/api/test_lifetimes.py",
+    "tests/api/test_workspace.py",
+    "tests/hostcuda",
+    "tests/interop",
+    "tests/kernels/test_driver.py",
+]
+
+
+@pytest.mark.skipif(ACTIVE or not SUPPORTED, reason="they are being run directly, or the stub cannot be built")
+def test_the_main_job_pools_streams_events_and_capture():
+    # With no GPU found, nothing would be selected, and pytest fails then too.
+    command = [sys.executable, "-m", "pytest", "-q", "-m", "gpu", "-p", "no:cacheprovider", "--tb=short", *PATHS]
+    done = subprocess.run(command, cwd=HERE.parents[1], env=environment(), capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
