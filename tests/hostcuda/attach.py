@@ -103,7 +103,7 @@ def _load(path, image):
     from .ptx import translate
 
     try:
-        source = translate(_ptx(path, image)).encode()
+        source = translate(_ptx(path, image), traced="HOSTCUDA_L1_BYTES" in os.environ).encode()
         library = STUB.with_name(f"{hashlib.sha256(source).hexdigest()}.so")
         command = ["gcc", "-xc", "-", "-pipe", "-w", "-ffp-contract=off", "-frounding-math", "-lm"]
         return ctypes.CDLL(str(compile_once(library, command, source)))._handle

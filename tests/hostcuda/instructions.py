@@ -55,14 +55,15 @@ _TESTS = {
 }
 _ROUNDINGS = {"rz": "FE_TOWARDZERO", "rm": "FE_DOWNWARD", "rp": "FE_UPWARD"}
 _TO_INTEGER = {"rni": "rint", "rzi": "trunc", "rmi": "floor", "rpi": "ceil"}
+_PAST_L1 = {"L1::no_allocate", "cg", "cv", "volatile"}
 _SOURCE_LANES = {"up": "l - b", "down": "l + b", "bfly": "l ^ b", "idx": "l & s | b & ~s"}
 
 
 class Scope:
     """The names of one function. Each register gets a slot of the thread's frame when it is first used."""
 
-    def __init__(self, symbols):
-        self.symbols, self.declared, self.branch_targets = symbols, set(), {}
+    def __init__(self, symbols, sites):
+        self.symbols, self.sites, self.declared, self.branch_targets = symbols, sites, set(), {}
         self.slots = self.waits = 0
         self._registers = {}
 
@@ -139,39 +140,46 @@ class Instruction:
 
     # Memory.
 
-    def _pointer(self, operand, count):
+    def _pointer(self, operand, count, access):
         """Declares `p`, the address of `count` elements."""
         base, _, offset = operand[1:-1].replace(" ", "").partition("+")
         narrow = "(u32)" * ("shared" in self.words)
         code = f"{self.kind}* p = (void*)(u64){narrow}({self.get(base, 'u64')} + {offset or 0});"
         if count > 1 and "param" not in self.words:
             code += f'if ((u64)p % {count * self.bits // 8}) return fault("misaligned {self.opcode}");'
+        if self.scope.sites and not {"shared", "local", "param", "const"} & {*self.words}:
+            code += f"t->access({next(self.scope.sites)}, (u64)p, {count * self.bits // 8}, {access});"
         return code
 
     def _ld(self):
         targets = _parts(self.out)
         loads = [self.put(target, self.kind, f"p[{at}]") for at, target in enumerate(targets)]
-        return self._pointer(self.given[0], len(targets)) + "".join(loads)
+        access = "UNCACHED_LOAD" if _PAST_L1 & {*self.words} else "LOAD"
+        return self._pointer(self.given[0], len(targets), access) + "".join(loads)
 
     _ldu = _ld
 
     def _st(self):
         stores = [f"p[{at}] = {self.get(source, self.kind)};" for at, source in enumerate(_parts(self.given[0]))]
-        return self._pointer(self.out, len(stores)) + "".join(stores)
+        return self._pointer(self.out, len(stores), "STORE") + "".join(stores)
 
     def _atom(self):
         """Threads never run at once, so it is a plain update."""
         out, (address, *given) = (self.out, self.given) if self.name == "atom" else ("_", [self.out, *self.given])
         operation = self.words[-3 if "noftz" in self.words else -2]
         new = self._apply(operation, ["old", *(self.get(operand, self.kind) for operand in given)])
-        return f"{self._pointer(address, 1)} {self.kind} old = *p; *p = {new}; {self.put(out, self.kind, 'old')}"
+        update = f"{self.kind} old = *p; *p = {new};"
+        return self._pointer(address, 1, "ATOMIC") + update + self.put(out, self.kind, "old")
 
     _red = _atom
+
+    def _prefetch(self):
+        return self._pointer(self.out, 1, "PREFETCH") if self.scope.sites else ""
 
     def _fence(self):
         return ""
 
-    _membar = _prefetch = _fence
+    _membar = _fence
 
     # Control.
 

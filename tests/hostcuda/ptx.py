@@ -1,5 +1,6 @@
 """Translates a module of PTX to C. An instruction that it does not know fails the launch that reaches it."""
 
+import itertools
 import re
 
 from .instructions import Instruction, Scope
@@ -15,13 +16,15 @@ _FUNCTION = (
 _LABEL_OR_STATEMENT = r"[\s{}]*(?:([\w$]+):(?!:)|([^;]+);)"
 
 
-def translate(ptx):
+def translate(ptx, traced=False):
+    """If `traced`, each access to global memory is reported to the model of traffic."""
+    sites = itertools.count() if traced else None
     ptx = re.sub(r"//.*|^\s*\.(loc|file)\b.*", "", ptx, flags=re.MULTILINE)
     symbols, definitions = _statics(ptx)
     functions = re.findall(_FUNCTION, ptx, re.DOTALL)
     symbols |= {name: f"function{at}" for at, (_, _, name, *_) in enumerate(functions)}
     declarations = [f"static int function{at}(Thread*, void**);" for at in range(len(functions))]
-    bodies = [_function(symbols, *function) for function in functions]
+    bodies = [_function(symbols, sites, *function) for function in functions]
     return "\n".join(['#include "prelude.h"', *definitions, *declarations, *bodies])
 
 
@@ -47,10 +50,10 @@ def _statics(ptx):
     return symbols, definitions
 
 
-def _function(symbols, role, result, name, parameters, directives, body):
+def _function(symbols, sites, role, result, name, parameters, directives, body):
     """In C, `t` is the thread, `a` holds the addresses of the arguments, and `r` the registers."""
     parameters = re.findall(_VARIABLE, result + parameters)
-    scope = Scope(symbols | {each: f"a[{at}]" for at, (_, each, _) in enumerate(parameters)})
+    scope = Scope(symbols | {each: f"a[{at}]" for at, (_, each, _) in enumerate(parameters)}, sites)
     code = "\n".join(_statements(scope, body))
     if role == "func":
         start = 'return fault("only a kernel can wait");' if scope.waits else f"_Alignas(16) R r[{scope.slots}];"

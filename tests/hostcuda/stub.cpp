@@ -9,6 +9,7 @@
 #include <functional>
 #include <map>
 #include <mutex>
+#include <optional>
 
 #include "grid.h"
 
@@ -30,12 +31,13 @@ struct Stream { Context context; u32 flags; };
 struct Graph { u64 id; std::vector<Work> work; };
 struct Event { Context context; Time time; u64 capture; bool destroyed; };
 struct Module { Context context; void* library; };
-struct Function { Module* module; const Kernel* kernel; };
+struct Function { Module* module; const Kernel* kernel; std::string name; };
 
 // Never destroyed, as CuPy frees things while the process exits.
 auto& mutex = *new std::recursive_mutex;
 auto& allocations = *new std::map<char*, Allocation, std::greater<>>;
 auto& captures = *new std::map<Stream*, Graph*>;
+auto& traffic_by_kernel = *new std::map<std::string, Bytes>;
 #define LOCK std::lock_guard lock(mutex)
 
 thread_local Context context;
@@ -63,6 +65,13 @@ int submit(Stream* stream, Work work) {
   return 0;
 }
 
+int run(const Function* function, Dim grid, Dim block, std::vector<std::string> values) {
+  std::optional<Traffic> traffic;
+  if (char* l1_bytes = getenv("HOSTCUDA_L1_BYTES")) traffic.emplace(atoll(l1_bytes), traffic_by_kernel[function->name]);
+  bool loaded = function->module->context;
+  return loaded && Grid(function->kernel, values, traffic ? &*traffic : nullptr).run(grid, block) ? 0 : LAUNCH_FAILED;
+}
+
 // Succeeds, with a result.
 template <class Result, class Value> int give(Result* result, Value value) {
   *result = value;
@@ -74,6 +83,20 @@ extern "C" {
 // attach.py sets this, and sends every call of the runtime that is missing here to the next.
 void* (*hostcuda_load)(const char* path, const void* image);
 int hostcuda_unsupported() { return UNSUPPORTED; }
+
+// A line for each kernel that has run since the last call: its name, and its bytes of each kind.
+const char* hostcuda_take_traffic() {
+  static std::string text;
+  LOCK;
+  text.clear();
+  for (auto& [name, bytes] : traffic_by_kernel) {
+    text += name;
+    for (u64 count : bytes) text += " " + std::to_string(count);
+    text += "\n";
+  }
+  traffic_by_kernel.clear();
+  return text.c_str();
+}
 
 // Errors and versions.
 
@@ -245,7 +268,7 @@ int cuModuleLoadData(Module** module, void* image) { return load(module, nullptr
 int cuModuleUnload(Module* module) { return give(&module->context, 0); }
 int cuModuleGetFunction(Function** function, Module* module, const char* name) {
   auto kernel = (const Kernel*)dlsym(module->library, (std::string("kernel_") + name).c_str());
-  return kernel ? give(function, new Function{module, kernel}) : NO_NAME;
+  return kernel ? give(function, new Function{module, kernel, name}) : NO_NAME;
 }
 int cuFuncGetAttribute(int* value, int attribute, Function* function) {
   return give(value, attribute == 0 ? function->kernel->most_threads : 0);
@@ -260,9 +283,6 @@ int cuLaunchKernel(Function* function, u32 gx, u32 gy, u32 gz, u32 bx, u32 by, u
   if (!bx || !by || !bz || u64(bx) * by * bz > u64(kernel->most_threads)) return INVALID;
   std::vector<std::string> values;
   for (int at = 0; at < kernel->parameters; at++) values.emplace_back(given[at], kernel->sizes[at]);
-  return submit(stream, [=] {
-    bool loaded = function->module->context;
-    return loaded && run_grid(kernel, {gx, gy, gz}, {bx, by, bz}, values) ? 0 : LAUNCH_FAILED;
-  });
+  return submit(stream, [=] { return run(function, {gx, gy, gz}, {bx, by, bz}, values); });
 }
 }

@@ -17,6 +17,9 @@ typedef double f64;
 // Why a thread has stopped: it has not started, it waits for its warp or its block, it has ended, or it has failed.
 enum { READY, AT_WARP, AT_BLOCK, DONE, FAULT };
 
+// The kinds of access to global memory.
+enum { LOAD, UNCACHED_LOAD, STORE, ATOMIC, PREFETCH, KINDS };
+
 typedef struct {
   u32 x, y, z;
 } Dim;
@@ -28,6 +31,8 @@ typedef struct {
   void* frame;   // Its registers and local memory.
   u64* posted;   // A slot for each lane of its warp, through which they exchange values.
   u64 shared;    // The address of its block's shared memory.
+  // A kernel that was translated for the model of traffic calls this. `site` numbers the instruction.
+  void (*access)(u32 site, u64 address, u32 bytes, int kind);
 } Thread;
 
 typedef struct {
