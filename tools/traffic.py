@@ -70,6 +70,8 @@ def count(arguments: argparse.Namespace) -> None:
     if arguments.weights == "table":
         print(table := gpuconv.RadialTable.fit(lambda r: hidden(r) @ last, entry["cutoff"]))
         w: Any = table(cupy.asarray(lengths.astype(np.float32)))
+        # The first call would count the table's copy to the device.
+        gpuconv.precompile(tp, like=w.lengths, derivatives=0, weights=table)
     elif arguments.weights == "radial":
         w = gpuconv.Radial(values(edges, len(last)), values(*last.shape))
     else:
