@@ -14,6 +14,7 @@ from ._lowering import OWNERS
 from ._resident import Resident
 from .interop import adopted, common_device, describe, device_of, framework_of, named_framework, shape_of
 from .interop.framework import CONTAINERS, Container, Framework
+from .interop.untraced import untraced
 from .kernels.form import EDGE, RECEIVER, SENDER
 from .kernels.walk import MAX_COUNT, lookup_name, packed_places
 
@@ -88,6 +89,7 @@ class Graph:
         return cls(**_edges.of_sparse(matrix))
 
     @classmethod
+    @untraced
     def from_positions(
         cls, positions: Any, *, cutoff: float, cell: Any = None, periodic: Any = None
     ) -> tuple[Graph, _edges.Edges]:

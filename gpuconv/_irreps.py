@@ -146,7 +146,9 @@ class Irreps(tuple[Term, ...]):
         return _of(terms)
 
     def sort(self) -> Sorted:
-        old = sorted(range(len(self)), key=lambda at: self[at].ir)
+        # torch.compile may have made a symbol of any int, and `index` pins it to its value.
+        keys = [(operator.index(term.ir.l), operator.index(term.ir.p)) for term in self]
+        old = sorted(range(len(self)), key=lambda at: keys[at])
         new = sorted(range(len(self)), key=lambda at: old[at])
         return Sorted(_of([self[at] for at in old]), tuple(new), tuple(old))
 
@@ -178,7 +180,9 @@ class Irreps(tuple[Term, ...]):
 
     def __contains__(self, irrep: object) -> bool:
         """As in e3nn, a multiplicity of 0 is enough."""
-        return _irrep(irrep) in [term.ir for term in self]
+        wanted = _irrep(irrep)
+        # Not `in`, which torch.compile takes for False where it has made symbols of l and p.
+        return len([term for term in self if term.ir == wanted]) > 0
 
     def count(self, irrep: object) -> int:
         """The irrep's total multiplicity."""

@@ -14,6 +14,7 @@ from ._layout import LAYOUTS
 from ._lowering import Product
 from ._weights import unpack
 from .interop import framework_of
+from .interop.untraced import untraced
 
 _FORMAT = 1
 
@@ -51,6 +52,7 @@ class TensorProduct:
     _state: dict[str, Any]
     _product: Product
 
+    @untraced
     def __init__(
         self,
         irreps_in1: object,
@@ -104,6 +106,7 @@ class TensorProduct:
         )
 
     @classmethod
+    @untraced
     def channelwise(cls, irreps_in1: object, irreps_in2: object, keep: object = None, **options: Any) -> TensorProduct:
         """Every "uvu" path whose result is in `keep`: irreps or a list of them, or None for all.
 
@@ -132,6 +135,7 @@ class TensorProduct:
         return cls(in1, in2, out, [(i, j, k, "uvu", True) for k, (_, i, j) in enumerate(paths)], **options)
 
     @classmethod
+    @untraced
     def fully_connected(
         cls, irreps_in1: object, irreps_in2: object, irreps_out: object, **options: Any
     ) -> TensorProduct:
@@ -158,6 +162,7 @@ class TensorProduct:
         )
 
     @classmethod
+    @untraced
     def from_e3nn(cls, module: Any, *, layout: str = "mul_ir") -> TensorProduct:
         """The product that a live `e3nn.o3.TensorProduct` computes.
 

@@ -14,12 +14,14 @@ from .._edges import _on_host, cell_on_host
 from .._graph import Graph
 from .._lattice import check_structure
 from ..interop import adopted, framework_of, type_name
+from ..interop.untraced import untraced
 from . import _bisection
 from ._part import Indices, Part, Route, part_of
 
 _MOST_PARTS = 1 << 14
 
 
+@untraced
 def partition(
     graph: Graph,
     num_parts: int,

@@ -13,6 +13,7 @@ from torch import Tensor
 from .. import _tensor_product
 from .._arguments import flag, integer
 from ..interop import type_name
+from ..interop.torch.private import uncompiled
 from . import _checkpoint
 from ._versioned import Versioned
 
@@ -48,6 +49,7 @@ class TensorProduct(Versioned):
     weight: Tensor
     output_mask: Tensor
 
+    @uncompiled  # Not `untraced`, whose wrappers would hide the caller from the warning.
     def __init__(
         self,
         irreps_in1: object,

@@ -5,7 +5,8 @@ import sys
 import torch as namespace
 
 from ..framework import CONTAINERS
-from . import rules, trees
+from ..untraced import untraced
+from . import private, rules, trees
 from .slots import apply, sort
 from .tensors import (
     astype,
@@ -48,5 +49,7 @@ __all__ = [
 ]
 
 rules.register()
+# All such wrappers share their code, which would otherwise be compiled again for each function.
+private.uncompiled(untraced(print))
 for container in CONTAINERS:
     trees.register(container, sys.modules[__name__])

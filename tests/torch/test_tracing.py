@@ -165,7 +165,7 @@ def test_a_module_with_internal_weights_compiles_and_exports():
 def test_the_first_call_of_a_process_can_be_compiled():
     in_a_fresh_process("""
 import torch, gpuconv
-tp = gpuconv.TensorProduct.channelwise("2x0e", "0e")
+tp = torch.compile(lambda: gpuconv.TensorProduct.channelwise("2x0e", "0e"), backend="eager")()
 
 @torch.compile(fullgraph=True, dynamic=True, backend="eager")
 def function(x, vectors, w, senders, receivers):

@@ -1,0 +1,28 @@
+"""Keeps torch.compile out of work on the host, such as building a product. It does not import torch."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def untraced(function: F) -> F:
+    """torch.compile breaks its graph at a call, and runs it as plain Python. With `fullgraph=True` it says why."""
+
+    @functools.wraps(function)
+    def call(*arguments: Any, **keywords: Any) -> Any:
+        if sys.modules.get("torch._dynamo"):
+            return sys.modules["torch"].compiler.disable(function)(*arguments, **keywords)
+        return function(*arguments, **keywords)
+
+    # These are the marks that `torch.compiler.disable` leaves.
+    vars(call).update(
+        _torchdynamo_disable=True,
+        _torchdynamo_disable_msg=f"gpuconv's {function.__qualname__.removesuffix('.__init__')} runs on the host: "
+        "call it outside the compiled function and pass in its result, or compile without fullgraph=True",
+    )
+    return cast(F, call)
