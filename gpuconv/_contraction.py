@@ -19,6 +19,7 @@ from ._instructions import MAX_WIDTH
 from ._irreps import Irreps, parse_irreps
 from ._options import Options, options_or_default
 from .interop import adopted, device_of, framework_of, type_name
+from .interop.untraced import untraced
 
 _FORMAT = 1
 
@@ -53,6 +54,7 @@ class SymmetricContraction:
     num_paths: int
     _polynomial: Polynomial
 
+    @untraced
     def __init__(
         self, irreps_in: object, irreps_out: object, correlation: int, *, basis: Sequence[Any] | None = None
     ) -> None:

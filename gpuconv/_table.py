@@ -16,6 +16,7 @@ from ._arguments import flag, real
 from ._lowering import Source, table_pitch
 from .interop import shape_of, type_name
 from .interop.constant import Constant, constant
+from .interop.untraced import untraced
 from .kernels.definitions import Knots
 
 _FORMAT = 1
@@ -65,6 +66,7 @@ class RadialTable:
         raise TypeError("RadialTable is called; expected RadialTable.fit(function, cutoff)")
 
     @classmethod
+    @untraced
     def fit(
         cls,
         function: Callable[[NDArray[np.float64]], Any],

@@ -13,6 +13,7 @@ from .._arguments import instance, integer
 from .._options import Options
 from ..interop import type_name
 from ..interop.torch import on_host
+from ..interop.untraced import untraced
 from ..kernels.walk import MAX_COUNT
 from ._versioned import Versioned
 from ._watch import Watch
@@ -30,6 +31,7 @@ class SymmetricContraction(Versioned):
     weight: Tensor
     contractions: Any
 
+    @untraced
     def __init__(
         self,
         irreps_in: object,
@@ -58,6 +60,7 @@ class SymmetricContraction(Versioned):
         return int(handle.id)
 
     @classmethod
+    @untraced
     def from_mace(cls, module: Any, *, options: Options | None = None) -> Self:
         """Stands in for MACE's `SymmetricContraction`, with the very same children, parameters and buffers."""
         children: Any = getattr(module, "contractions", None)
