@@ -26,17 +26,18 @@ class Processor:
 
     name: str
     features: str
+    triple: str = _TRIPLE
 
     @property
     def tuning(self) -> Tuning:
         features = self.features.split(",")
-        if not _TRIPLE.startswith("x86"):
+        if not self.triple.startswith("x86"):
             return tuning.NEON
         return tuning.AVX512 if "+avx512f" in features else tuning.AVX2 if "+avx" in features else tuning.SSE
 
     @property
     def converts_float16(self) -> bool:
-        return not _TRIPLE.startswith("x86") or not {"+f16c", "+avx512f"}.isdisjoint(self.features.split(","))
+        return not self.triple.startswith("x86") or not {"+f16c", "+avx512f"}.isdisjoint(self.features.split(","))
 
 
 @cache
@@ -49,11 +50,13 @@ def host() -> Processor:
 
 
 def version() -> str:
-    return f"LLVM {llvm.llvm_version_info} {_TRIPLE}"
+    return f"LLVM {llvm.llvm_version_info}"
 
 
 def _machine(processor: Processor) -> Any:
-    return _target().create_target_machine(cpu=processor.name, features=processor.features, opt=2, jit=True)
+    _initialise()
+    target = llvm.Target.from_triple(processor.triple)
+    return target.create_target_machine(cpu=processor.name, features=processor.features, opt=2, jit=True)
 
 
 def build(source: str, processor: Processor) -> bytes:
@@ -61,7 +64,7 @@ def build(source: str, processor: Processor) -> bytes:
     machine = _machine(processor)
     # A context of its own, so that its constants are freed with it.
     with llvm.create_context() as context, llvm.parse_assembly(source, context) as module:
-        module.triple, module.data_layout = _TRIPLE, str(machine.target_data)
+        module.triple, module.data_layout = processor.triple, str(machine.target_data)
         module.verify()
         # The code is already as it should be, but for variables in memory. More passes only cost time.
         with (
@@ -85,7 +88,7 @@ class Library:
 
 
 @cache
-def _target() -> Any:
+def _initialise() -> None:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     if sys.platform == "win32":
@@ -93,4 +96,3 @@ def _target() -> Any:
     else:
         give_way = ctypes.CDLL(None).sched_yield
     llvm.add_symbol("gpuconv_yield", ctypes.cast(give_way, ctypes.c_void_p).value)
-    return llvm.Target.from_triple(_TRIPLE)

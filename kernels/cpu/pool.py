@@ -42,7 +42,10 @@ if hasattr(os, "register_at_fork"):
 
 
 def available_cores() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    try:
+        cores: int | None = len(os.sched_getaffinity(0))
+    except (AttributeError, OSError):  # Only Linux has it, and some sandboxes refuse it.
+        cores = os.cpu_count()
     return min(cores or 1, MAX_THREADS)
 
 
