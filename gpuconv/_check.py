@@ -12,7 +12,7 @@ from ._conv import conv, conv_vjp
 from ._graph import Graph
 from ._options import Options
 from ._radial import Radial
-from ._reference import TOLERANCES, Reference, random_inputs
+from ._reference import TOLERANCES, Reference, random_inputs, relative_error
 from ._table import RadialTable
 from ._tensor_product import TensorProduct
 from .interop.device import Device
@@ -62,18 +62,18 @@ def check(device: Device) -> Iterator[Outcome]:
     ]
     for name, tp, nodes, dtypes in cases:
         for dtype in dtypes:
-            yield _run(device, name, tp, nodes, dtype)
-    yield _run(device, "long rows, in tiles", channelwise("32x0e+8x1o", "0e+1o"), 3, "float32", limit=14_000)
+            yield check_product(device, name, tp, nodes, dtype)
+    yield check_product(device, "long rows, in tiles", channelwise("32x0e+8x1o", "0e+1o"), 3, "float32", limit=14_000)
     for shared in (False, True):
         mixed = TensorProduct(
             "5x0e+33x1o", "5x1o+0e", "5x1o+7x1o+33x0e+10x1o+25x1o", _EVERY_MODE, shared_weights=shared
         )
-        yield _run(device, f"every mode, {'shared' if shared else 'per edge'}", mixed, 12, "float32")
+        yield check_product(device, f"every mode, {'shared' if shared else 'per edge'}", mixed, 12, "float32")
     for kind in ("Radial", "RadialTable"):
-        yield _run(device, kind, cases[0][1], 12, "float64", kind=kind)
+        yield check_product(device, kind, cases[0][1], 12, "float64", kind=kind)
 
 
-def _run(
+def check_product(
     device: Device, name: str, tp: TensorProduct, nodes: int, dtype: str, limit: int | None = None, kind: str = ""
 ) -> Outcome:
     """Edges in no order, with self-loops, repeats, a node that has none, and NaN on dropped ones."""
@@ -97,7 +97,8 @@ def _run(
         if kind == "Radial":
             w = Radial(device.from_host(lengths[:, None]), device.from_host(slopes))
         elif kind:
-            w = RadialTable.fit(lambda r: r[:, None] * slopes, 1.0)(device.from_host(lengths), check=False)
+            # The lengths stay clear of the cutoff, where the fit's own rounding would take up most of the limit.
+            w = RadialTable.fit(lambda r: r[:, None] * slopes, 1.5)(device.from_host(lengths), check=False)
         for options in (Options(workspace_limit=limit), Options(workspace_limit=limit, threads=1)):
             graph = Graph(
                 senders=device.from_host(senders), receivers=device.from_host(receivers), num_nodes=nodes, check=False
@@ -112,7 +113,7 @@ def _run(
     found, error = first | {operand: first[operand][kept] for operand in per_edge}, 0.0
     if kind:
         right = reference.expected["w"] @ slopes[0]
-        error = np.abs(found.pop("w").ravel() - right).max() / np.abs(right).max()
+        error = relative_error(found.pop("w").ravel(), right)
     error = max(error, reference.error(found))
     if any(first[operand][~kept].any() for operand in per_edge):
         error = np.inf

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -58,14 +59,18 @@ class Reference:
 
 
 def _worst(operand: Operand, result: NDArray[Any], expected: NDArray[Any]) -> float:
-    if result.shape != expected.shape or not np.isfinite(result).all():
+    if result.shape != expected.shape:
         return np.inf
-    worst = 0.0
-    for start, end in zip(operand.offsets, operand.offsets[1:], strict=False):
-        error = np.abs(result[:, start:end] - expected[:, start:end]).max(initial=0)
-        size = np.abs(expected[:, start:end]).max(initial=0)
-        worst = max(worst, float(error / size) if size else np.inf if error else 0.0)
-    return worst
+    segments = (slice(*ends) for ends in pairwise(operand.offsets))
+    return max((relative_error(result[:, columns], expected[:, columns]) for columns in segments), default=0.0)
+
+
+def relative_error(result: NDArray[Any], expected: NDArray[Any]) -> float:
+    """The largest error over the largest expected value. It is infinite in place of NaN, which max() would drop."""
+    if result.shape != expected.shape or not (np.isfinite(result).all() and np.isfinite(expected).all()):
+        return np.inf
+    error, size = (float(np.abs(array).max(initial=0)) for array in (result - expected, expected))
+    return error / size if size else np.inf if error else 0.0
 
 
 def random_inputs(tp: TensorProduct, nodes: int, edges: int, dtype: str) -> dict[str, NDArray[Any]]:
