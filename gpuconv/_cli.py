@@ -1,4 +1,4 @@
-"""The command line: `gpuconv bench`, `gpuconv explain` and `gpuconv check`."""
+"""The command line: `gpuconv bench`, `gpuconv explain`, `gpuconv check` and `gpuconv tune`."""
 
 from __future__ import annotations
 
@@ -6,12 +6,14 @@ import argparse
 import json
 import os
 import sys
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
 from . import __version__
 from ._arguments import choice, integer
 from ._bench import models, problems, ranks, structures
+from ._bench.case import Case
 from ._bench.peers import ADAPTERS, PEERS
 from ._bench.potentials import POTENTIALS
 from ._bench.run import Settings, run
@@ -22,10 +24,15 @@ from ._check import check
 from ._explain import explain
 from ._options import Options
 from ._tensor_product import TensorProduct
+from ._tune import Search
 from .interop import named_device
+from .kernels import tuned
 
 _DEFAULT_PROBLEM = "mace-large"
 _DEFAULT_ATOMS = 216
+_CUDA_ATOMS = 4096
+_CUTOFF = 6.0
+_FINE = ("ok", "not installed")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -39,6 +46,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # The reader has seen enough. Python would complain again as it exits.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
+    except OSError as error:
+        print(f"gpuconv: {error}", file=sys.stderr)
+        return 2
     except KeyboardInterrupt:
         return 130
 
@@ -46,7 +56,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="gpuconv", description="Fused convolutions for equivariant graph networks.")
     parser.add_argument("--version", action="version", version=__version__)
-    commands = parser.add_subparsers(required=True, metavar="{bench,explain,check}")
+    commands = parser.add_subparsers(required=True, metavar="{bench,explain,check,tune}")
     names = ", ".join(problems.table())
 
     bench = commands.add_parser("bench", help="time a convolution beside its floor and the installed peers")
@@ -61,7 +71,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     add("--device", choices=("cpu", "cuda"), default="cpu")
     add("--atoms", type=int, help=f"atoms of silicon, a multiple of 8 (default: {_DEFAULT_ATOMS})")
-    add("--cutoff", type=float, default=6.0, help="in angstroms (default: 6)")
+    add("--cutoff", type=float, default=_CUTOFF, help="in angstroms (default: 6)")
     add("--threads", type=int, default=1, help="CPU threads for every contender (default: 1)")
     add("--peers", default="all", metavar="LIST", help=f"all (default), none, or some of {','.join(PEERS)}")
     add("--scaling", action="store_true", help="also run ten times as much silicon")
@@ -95,6 +105,15 @@ def _parser() -> argparse.ArgumentParser:
     test = commands.add_parser("check", help="test a device against a plain reference")
     test.set_defaults(command=_check)
     test.add_argument("--device", choices=("cpu", "cuda"), help="default: the CPU, and the GPU if there is one")
+
+    tune = commands.add_parser("tune", help="time other schedules on this device, and store the fastest for its model")
+    tune.set_defaults(command=_tune)
+    add = tune.add_argument
+    add("--device", choices=("cpu", "cuda"), default="cpu", help="default: %(default)s")
+    add("--problem", default=_DEFAULT_PROBLEM, metavar="NAME", help=f"{names} (default: %(default)s)")
+    add("--atoms", type=int, help=f"atoms of silicon (default: {_DEFAULT_ATOMS}, or {_CUDA_ATOMS} on cuda)")
+    add("--seconds", type=float, default=2.0, help="time spent timing each schedule (default: 2)")
+    add("--reset", action="store_true", help="remove the device's stored tuning, and time nothing")
     return parser
 
 
@@ -143,9 +162,7 @@ def _bench(arguments: argparse.Namespace) -> int:
     print(json.dumps(results, indent=2) if arguments.json else render(results))
     own = (OWN, *ADAPTERS, *STUDIES)
     tables = [found.get("studies") or found["contenders"] for found in results["problems"].values()]
-    return int(
-        any(one["status"] in ("wrong", "failed") for table in tables for name, one in table.items() if name in own)
-    )
+    return int(any(one["status"] not in _FINE for table in tables for name, one in table.items() if name in own))
 
 
 def _bench_models(arguments: argparse.Namespace) -> int:
@@ -209,8 +226,43 @@ def _check(arguments: argparse.Namespace) -> int:
                 raise
             print(f"{name}: not tested. {error}")
             continue
-        print(f"{name}: {device.name}")
+        print(f"{name}: {device.name}", *tuned.in_force(tuned.model_of(device.runtime)).notes, sep="\n  ")
         for outcome in check(device):
             print(f"  {outcome}", flush=True)
             passed &= outcome.passed
     return int(not passed)
+
+
+def _tune(arguments: argparse.Namespace) -> int:
+    problems.problem(arguments.problem)
+    if not 0 <= arguments.seconds <= 1e6:
+        raise ValueError(f"--seconds is {arguments.seconds}; expected from 0 to 1e6")
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", tuned.TuningWarning)  # It would advise this very command.
+        device = named_device(arguments.device)
+    model = tuned.model_of(device.runtime)
+    if arguments.reset:
+        print(f"Removed {model.path}." if tuned.remove(model) else f"No tuning is stored for {model.name}.")
+        for path in tuned.files():
+            print(f"Kept {path}, which is for another device.")
+        return 0
+    atoms = {"cpu": _DEFAULT_ATOMS, "cuda": _CUDA_ATOMS}[model.kind] if arguments.atoms is None else arguments.atoms
+    case = Case(arguments.problem, structures.silicon(atoms, _CUTOFF), "float32")
+    tuned.check_writable(model)
+    print(f"{model.name}: forward + backward of {case.problem} on {atoms:,} atoms, against the best so far", flush=True)
+    search, verdicts = Search(device, case, arguments.seconds), set()
+    for trial in search.trials(tuned.CANDIDATES[model.kind]):
+        print(f"  {trial}", flush=True)
+        verdicts.add(trial.verdict)
+    final = search.confirm() if search.best else None
+    if final:
+        print(f"The best against the defaults, after the whole of `gpuconv check`:\n  {final}")
+        verdicts.add(final.verdict)
+    if final and final.verdict == "faster":
+        tuned.store(model, final.changes)
+        print(f"Stored in {model.path}. Processes that start from now on use it, which may change rounding.")
+    elif verdicts & {"wrong", "failed"}:
+        print("Nothing is stored or removed.")
+    else:
+        print("None is clearly faster than the defaults." + " The earlier tuning is removed." * tuned.remove(model))
+    return int("wrong" in verdicts or verdicts == {"failed"})

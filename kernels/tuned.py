@@ -8,6 +8,7 @@ import json
 import os
 import re
 import reprlib
+import tempfile
 import warnings
 from collections.abc import Mapping
 from dataclasses import replace
@@ -18,6 +19,8 @@ from typing import Any, NamedTuple
 from . import disk, tuning
 from .cpu.jit import Processor, host
 from .cuda.driver import Driver
+from .cuda.runtime import CudaRuntime
+from .runtime import Runtime
 from .tuning import Tuning
 
 # Tried in this order, each on top of the best so far. A stored tuning may hold these values and no others.
@@ -50,6 +53,10 @@ _FORMAT = 1
 _MOST_BYTES = 4096
 
 
+class TuningWarning(RuntimeWarning):
+    """A stored tuning cannot be used."""
+
+
 class Model(NamedTuple):
     """A make of device. `kind` is "cpu" or "cuda"."""
 
@@ -78,6 +85,10 @@ def cuda_model(name: str) -> Model:
     return Model("cuda", name, tuning.CUDA)
 
 
+def model_of(runtime: Runtime) -> Model:
+    return cuda_model(runtime.driver.name()) if isinstance(runtime, CudaRuntime) else cpu_model(host())
+
+
 def on_cpu() -> InForce:
     return in_force(cpu_model(host()))
 
@@ -92,8 +103,7 @@ def on_target(target: str) -> InForce:
         return on_cpu()
     if _cuda_files():
         with contextlib.suppress(ImportError, RuntimeError):  # There is no CuPy, or no GPU.
-            cupy = importlib.import_module("cupy")
-            driver = Driver(cupy, cupy.cuda.runtime.getDevice())
+            driver = _current_gpu()
             if target.rstrip("af") == f"sm_{driver.architecture()}":
                 return on_cuda(driver.name())
     return InForce(tuning.CUDA)
@@ -123,7 +133,7 @@ def in_force(model: Model) -> InForce:
             f"The tuning in {str(model.path)!r} is not in force: {error}. "
             f"Run `gpuconv tune --device {model.kind}` to replace it, or add `--reset` to remove it."
         )
-        warnings.warn(note, RuntimeWarning, stacklevel=1)
+        warnings.warn(note, TuningWarning, stacklevel=1)
         return InForce(model.defaults, (note,))
     note = f"A tuning for {model.name} is in force: {spelled(content['changes'])}, from {str(model.path)!r}."
     return InForce(replace(model.defaults, **content["changes"]), (note,))
@@ -141,6 +151,21 @@ def store(model: Model, changes: Mapping[str, int]) -> None:
     disk.write(model.path, f"{json.dumps(content, indent=1)}\n".encode())
 
 
+def remove(model: Model) -> bool:
+    """Whether there was one."""
+    if found := is_stored(model):
+        model.path.unlink()
+    return found
+
+
+def check_writable(model: Model) -> None:
+    try:
+        model.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=model.path.parent).close()
+    except (OSError, RuntimeError) as error:
+        raise RuntimeError(f"a tuning cannot be stored ({error}): set GPUCONV_CACHE_DIR to a writable folder") from None
+
+
 def files(kind: str = "*") -> list[Path]:
     """The stored tunings of every model."""
     try:
@@ -151,6 +176,11 @@ def files(kind: str = "*") -> list[Path]:
 
 def spelled(changes: Mapping[str, int]) -> str:
     return ", ".join(f"{name}={value}" for name, value in changes.items())
+
+
+def _current_gpu() -> Driver:
+    cupy = importlib.import_module("cupy")
+    return Driver(cupy, cupy.cuda.runtime.getDevice())
 
 
 @cache

@@ -20,7 +20,7 @@ def draw(problems: dict[str, Any], output: Path) -> None:
     rows = range(len(problems))
     floors = [1e3 * found["floor"]["both"] for found in problems.values()]
     axes.plot(floors, rows, "|", color="black", markersize=16, label="floor")
-    for name, marker in zip((OWN, *PEERS), "o^vsDPX", strict=True):
+    for name, marker in zip((OWN, *PEERS), "o^vsDPX*", strict=True):
         results = (found["contenders"].get(name, {}) for found in problems.values())
         points = [(1e3 * one["both"], row) for row, one in enumerate(results) if one.get("status") == "ok"]
         if points:

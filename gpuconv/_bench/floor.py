@@ -1,7 +1,7 @@
 """The floor: the least time that any kernel could take on this device.
 
 It is the larger of two times: reading each input and writing each output once, and the necessary
-multiply-adds at the rate of a large matrix product.
+multiply-adds at the rate of a large matrix product, or on CUDA of a kernel that does nothing else.
 """
 
 from __future__ import annotations
@@ -12,24 +12,41 @@ from typing import Any
 
 import numpy as np
 
+from ..interop.cupy import CupyDevice
 from ..interop.device import Device
 from ..kernels.costs import multiply_adds, operand_bytes
+from ..kernels.cuda import nvrtc
 from ..kernels.form import Form
+from . import meters
 from .meters import Job
+
+_MATRIX_SIZE = 768
+_THREADS, _CHAINS, _ROUNDS, _MOST_BLOCKS = 256, 8, 512, 1 << 20
+# Long enough that the launch and the wait do not count.
+_LEAST_SECONDS = 0.003
+
+_KERNEL = """
+extern "C" __global__ void multiply_adds({real}* out, long long rounds) {{
+  {real} sums[{chains}], factor = out[0], total = 0;
+  for (int n = 0; n < {chains}; n++) sums[n] = threadIdx.x + n;
+  #pragma unroll 16
+  for (int round = 0; round < (int)rounds; round++)
+    for (int n = 0; n < {chains}; n++) sums[n] = sums[n] * factor + factor;
+  for (int n = 0; n < {chains}; n++) total += sums[n];
+  if (total < 0) out[1] = total;  // Never, but the compiler cannot know.
+}}
+"""
 
 
 class Floor:
     """Jobs that measure the device's rates on an array like `w`, to be timed beside the kernels."""
 
-    def __init__(self, device: Device, w: Any, threads: int, matrix_size: int) -> None:
-        xp = device.namespace
-        self._size, self._matrix_size = w.size * w.itemsize, matrix_size
+    def __init__(self, device: Device, w: Any, threads: int) -> None:
+        xp, self._size = device.namespace, w.size * w.itemsize
         target = device.empty(w.shape, w.dtype)
-        left = device.from_host(np.random.default_rng(0).standard_normal((matrix_size,) * 2).astype(w.dtype))
-        right, product = left.copy(), left.copy()
-
-        def finished(job: Job) -> Job:
-            return lambda: (job(), device.synchronize())
+        arithmetic, self._multiply_adds = (
+            _kernel(device, w.dtype) if isinstance(device, CupyDevice) else _matrix_product(w.dtype)
+        )
 
         def on_threads(work: Callable[[slice], Any]) -> Job:
             if threads == 1:
@@ -38,13 +55,13 @@ class Floor:
             shares = [slice(len(w) * n // threads, len(w) * (n + 1) // threads) for n in range(threads)]
             return lambda: list(pool.map(work, shares))
 
-        self.jobs: dict[str, Job] = {"matrix product": finished(lambda: xp.matmul(left, right, out=product))}
+        self.jobs: dict[str, Job] = {"arithmetic": arithmetic}
         if xp is np:
             # NumPy's max and memset run at the speed of memory; its sum does not.
             self.jobs["read"] = on_threads(lambda rows: w[rows].max(initial=0))
             self.jobs["write"] = on_threads(lambda rows: target[rows].view(np.uint8).fill(0))
         else:
-            self.jobs["copy"] = finished(lambda: xp.copyto(target, w))
+            self.jobs["copy"] = lambda: (xp.copyto(target, w), device.synchronize())
 
     def seconds(
         self, times: Mapping[str, float], form: Form, counts: Mapping[str, int], itemsize: int
@@ -54,5 +71,29 @@ class Floor:
         inputs, outputs = (operand_bytes(form, names, counts, itemsize) for names in (form.inputs, form.wanted))
         return {
             "memory": (inputs * read + outputs * write) / self._size,
-            "arithmetic": multiply_adds(form, counts) * times["matrix product"] / self._matrix_size**3,
+            "arithmetic": multiply_adds(form, counts) * times["arithmetic"] / self._multiply_adds,
         }
+
+
+def _matrix_product(dtype: Any) -> tuple[Job, int]:
+    """A job, and its multiply-adds."""
+    left = np.random.default_rng(0).standard_normal((_MATRIX_SIZE,) * 2).astype(dtype)
+    right, product = left.copy(), left.copy()
+    return lambda: np.matmul(left, right, out=product), _MATRIX_SIZE**3
+
+
+def _kernel(device: CupyDevice, dtype: Any) -> tuple[Job, int]:
+    """The same on CUDA, where a matrix product would need cuBLAS, which the extras do not install."""
+    cupy, driver = device.namespace, device.driver
+    source = _KERNEL.format(real="float" if dtype == np.float32 else "double", chains=_CHAINS)
+    code = nvrtc.build(cupy, source, nvrtc.target(cupy, driver.architecture()))[0]
+    (kernel,) = driver.load(code, ["multiply_adds"]).values()
+    out, blocks = device.from_host(np.full(2, 0.5, dtype)), 1
+
+    def job() -> None:
+        kernel((blocks,), _THREADS, [device.address(out)], [_ROUNDS])
+        device.synchronize()
+
+    while blocks < _MOST_BLOCKS and min(meters.seconds(job) for _ in range(3)) < _LEAST_SECONDS:
+        blocks *= 4
+    return job, blocks * _THREADS * _CHAINS * _ROUNDS

@@ -6,7 +6,6 @@ x, y and w themselves, so by linearity it has to give three times z, and twice e
 
 from __future__ import annotations
 
-import importlib.metadata
 from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any, NamedTuple
@@ -14,12 +13,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from .._irreps import Irreps
 from ..interop import named_device
 from . import meters
 from .case import Case
 from .own import Calls
-from .peers import Peer, load
+from .peers import Peer, framework, load
 
 # Peers sum in other orders, and some in TF32. This only has to tell a wrong result from a right one.
 _TOLERANCE = 5e-3
@@ -35,20 +33,26 @@ class _Harness(NamedTuple):
 
 
 def measure(peer: Peer, case: Case, device: str, threads: int, budget: float, training: bool) -> dict[str, Any]:
-    irreps = {"x": case.tp.irreps_in1, "z": case.tp.irreps_out} if peer.ir_mul else {}
-    inputs = [a[:, _ir_mul(irreps[n[-1]])].copy() if n[-1] in irreps else a for n, a in case.inputs.items()]
-    harness = (_torch if peer.framework == "torch" else _jax)(peer, case, inputs, device, threads)
+    library = framework(peer.framework, device)
+    if peer.framework == "torch":
+        library.set_num_threads(threads)
+        library.set_default_dtype(getattr(library, case.dtype))
+    else:
+        library.config.update("jax_enable_x64", case.dtype == "float64")
+    convolve, columns = peer.build(case, device)
+    inputs = [a.take(columns[n[-1]], -1) if n[-1] in columns else a for n, a in case.inputs.items()]
+    harness = (_torch if peer.framework == "torch" else _jax)(convolve, case, inputs, device)
 
     def checked(job: meters.Job, factors: Sequence[int]) -> dict[str, Any]:
         found = zip("zxyw", job()[:4], factors, strict=True)
         results = {n: harness.rows_on_host(result, case.reference.rows[n]) / factor for n, result, factor in found}
-        error = case.reference.error(results | {n: results[n][:, np.argsort(_ir_mul(irreps[n]))] for n in irreps})
+        error = case.reference.error(results | {n: results[n][..., np.argsort(columns[n])] for n in columns})
         return {"status": "ok" if error <= _TOLERANCE else "wrong", "error": error}
 
     def peak(name: str) -> int | None:
         return harness.peak(name) if device == "cuda" else meters.host_peak(getattr(harness, name))
 
-    result = checked(harness.both, (1, 1, 1, 1)) | {"version": importlib.metadata.version(peer.package)}
+    result = checked(harness.both, (1, 1, 1, 1)) | {"version": str(load(peer.package).__version__)}
     jobs = {"forward": harness.forward, "both": harness.both}
     if peer.package == "gpuconv":
         jobs["plain_arrays"] = Calls(case, named_device(device), threads).both
@@ -62,17 +66,8 @@ def measure(peer: Peer, case: Case, device: str, threads: int, budget: float, tr
     return result
 
 
-def _ir_mul(irreps: Irreps) -> NDArray[np.intp]:
-    """The columns of e3nn's layout, in the order of the other."""
-    blocks = np.split(np.arange(irreps.dim), np.cumsum([term.dim for term in irreps])[:-1])
-    return np.concatenate([block.reshape(term.mul, -1).T.ravel() for block, term in zip(blocks, irreps, strict=True)])
-
-
-def _torch(peer: Peer, case: Case, inputs: Sequence[NDArray[Any]], device: str, threads: int) -> _Harness:
+def _torch(convolve: Callable[..., Any], case: Case, inputs: Sequence[NDArray[Any]], device: str) -> _Harness:
     torch = load("torch")
-    torch.set_num_threads(threads)
-    torch.set_default_dtype(getattr(torch, case.dtype))
-    convolve: Callable[..., Any] = peer.build(case, device)
     arrays = (*inputs, case.neighbours.senders, case.neighbours.receivers)
     x, y, w, dz, senders, receivers = (torch.from_numpy(array).to(device) for array in arrays)
     leaves = [tensor.detach().requires_grad_() for tensor in (x, y, w)]
@@ -104,11 +99,8 @@ def _torch(peer: Peer, case: Case, inputs: Sequence[NDArray[Any]], device: str, 
     return _Harness(forward, both, step, lambda result, rows: result[torch.from_numpy(rows)].cpu().numpy(), peak)
 
 
-def _jax(peer: Peer, case: Case, inputs: Sequence[NDArray[Any]], device: str, threads: int) -> _Harness:
+def _jax(convolve: Callable[..., Any], case: Case, inputs: Sequence[NDArray[Any]], device: str) -> _Harness:
     jax = load("jax")
-    jax.config.update("jax_platforms", device)
-    jax.config.update("jax_enable_x64", case.dtype == "float64")
-    convolve = peer.build(case, device)
     x, y, w, dz = map(jax.numpy.asarray, inputs)
     edges = [jax.numpy.asarray(array, "int32") for array in (case.neighbours.senders, case.neighbours.receivers)]
 

@@ -12,21 +12,18 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
 from .._reference import TOLERANCES
 
 Job = Callable[[], Any]
 """Returns only when its work is done."""
 
 
-Rows = dict[str, dict[str, float | None]]
-"""The figures of a study, by variant and then by column."""
+Rows = dict[str, dict[str, float | None] | str]
+"""The figures of a study, by variant and then by column. A variant that could not run has the reason."""
 
 
-def error(result: NDArray[Any], expected: NDArray[Any]) -> float:
-    return float(np.abs(result - expected).max() / np.abs(expected).max())
+class MissingError(RuntimeError):
+    """A measurement needs a library or a tool that this machine lacks."""
 
 
 def expect_close(what: str, found: float, dtype: str, tolerance: float = 0) -> None:
@@ -61,19 +58,24 @@ def host_peak(job: Job) -> int | None:
         ctypes.CDLL(None).malloc_trim(0)
     try:
         Path("/proc/self/clear_refs").write_text("5")
-        before = _status("VmRSS")
     except OSError:
         return None
+    before = _status("VmRSS")
     job()
-    return max(0, _status("VmHWM") - before)
+    after = most_resident()
+    return None if before is None or after is None else max(0, after - before)
 
 
-def most_resident() -> int:
+def most_resident() -> int | None:
+    """Of the whole process, since it began or since `host_peak`."""
     return _status("VmHWM")
 
 
-def _status(field: str) -> int:
-    return 1024 * int(re.findall(rf"{field}:\s*(\d+) kB", Path("/proc/self/status").read_text())[0])
+def _status(field: str) -> int | None:
+    try:
+        return 1024 * int(re.findall(rf"{field}:\s*(\d+) kB", Path("/proc/self/status").read_text())[0])
+    except (OSError, IndexError):
+        return None
 
 
 def cupy_peak(cupy: Any, job: Job) -> int:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import importlib
 import json
-import os
 import sys
 import tempfile
 from collections.abc import Sequence
@@ -19,7 +18,7 @@ from .. import __version__, accelerate
 from .._arguments import choice
 from . import meters, structures
 from .potentials import POTENTIALS
-from .process import result_of, thread_limits
+from .process import cold_cache, environment, python, result_of
 
 VARIANTS = ("stock", "exact", "tabulated")
 # In eV per atom, eV/A and eV/A^3, for forces of 1 eV/A or more.
@@ -60,6 +59,8 @@ def compare(variants: dict[str, Any], atoms: int) -> None:
         found = variants[name]
         if first not in values:
             found |= {"status": "failed", "reason": f"there is no {first} result to check it against"}
+        elif not all(np.isfinite(value).all() for value in own.values()):
+            found |= {"status": "wrong", "reason": "its results hold NaN or infinity"}
         elif name != first:
             errors = {key: float(np.abs(np.subtract(own[key], values[first][key])).max()) for key in _TOLERANCES}
             errors["energy"] /= atoms
@@ -110,13 +111,10 @@ def render(results: dict[str, Any]) -> str:
 
 
 def _in_worker(name: str, variant: str, settings: Settings) -> dict[str, Any]:
-    limits = thread_limits(settings.threads)
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, cold_cache() as cache:
         answer = Path(folder, "result")
-        command = [sys.executable, "-m", __name__, json.dumps([name, variant, settings]), str(answer)]
-        # A cache of its own, so that the first call really compiles.
-        environment = os.environ | limits | {"GPUCONV_CACHE_DIR": str(Path(folder, "cache"))}
-        return result_of(command, answer, environment, settings.timeout)
+        command = python(__name__, json.dumps([name, variant, settings]), answer)
+        return result_of(command, answer, environment(settings.threads) | cache, settings.timeout)
 
 
 def _measure(name: str, variant: str, settings: Settings) -> dict[str, Any]:
@@ -143,17 +141,9 @@ def _measure(name: str, variant: str, settings: Settings) -> dict[str, Any]:
         "status": "ok",
         "seconds": seconds,
         "first_seconds": first,
-        "peak_bytes": torch.cuda.max_memory_allocated() if settings.device == "cuda" else _resident_peak(),
+        "peak_bytes": torch.cuda.max_memory_allocated() if settings.device == "cuda" else meters.most_resident(),
         "values": {key: np.asarray(calculator.results[key]).tolist() for key in _TOLERANCES},
     }
-
-
-def _resident_peak() -> int | None:
-    """Of the whole process, since it began."""
-    try:
-        return meters._status("VmHWM")
-    except OSError:
-        return None
 
 
 if __name__ == "__main__":

@@ -25,8 +25,6 @@ from .case import Case
 from .floor import Floor
 from .problems import problem
 
-_MATRIX_SIZES = {"cpu": 768, "cuda": 4096}
-
 
 class Calls:
     """The calls that a user would make on one case, each waited for. They allocate their outputs."""
@@ -114,7 +112,7 @@ def measure(case: Case, device: Device, threads: int, budget: float, larger: Cas
     first = {"forward": meters.seconds(calls.forward), "backward": meters.seconds(calls.backward)}
     error, peak = calls.error(), calls.peak()
     stream = device.from_host(np.ones((case.edges, 2048), case.dtype)) if case.tp.shared_weights else calls.w
-    floor = Floor(device, stream, threads, _MATRIX_SIZES["cpu" if on_cpu else "cuda"])
+    floor = Floor(device, stream, threads)
     jobs = {"forward": calls.forward, "backward": calls.backward, "both": calls.both, "graph": calls.sort, **floor.jobs}
     more_threads = min(2 * threads, available_cores()) if on_cpu else threads
     if more_threads > threads:

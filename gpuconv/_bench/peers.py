@@ -5,23 +5,30 @@ from __future__ import annotations
 import importlib
 import importlib.util
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from .._coefficients import coefficients
 from .._conv import conv
 from .._graph import Graph
+from .._irreps import Irreps
 from .._tensor_product import TensorProduct
 from .case import Case
+from .meters import MissingError
 
 load = importlib.import_module
 
-Convolution = Callable[[Any, Any, Any, Any, Any], Any]
-"""Takes x, y, w, senders and receivers."""
+
+class Convolution(NamedTuple):
+    call: Callable[[Any, Any, Any, Any, Any], Any]
+    """Takes x, y, w, senders and receivers."""
+    columns: Mapping[str, NDArray[Any]] = {}
+    """For each of x, w and z that it lays out in its own way: e3nn's columns, in its order."""
 
 
 @dataclass(frozen=True)
@@ -29,13 +36,27 @@ class Peer:
     framework: str
     package: str
     build: Callable[[Case, str], Convolution]
-    ir_mul: bool = False
     cuda_only: bool = False
 
     def unavailable(self, device: str) -> str | None:
         if not all(importlib.util.find_spec(name) for name in (self.framework, self.package)):
             return "not installed"
         return "needs CUDA" if self.cuda_only and device != "cuda" else None
+
+
+def framework(name: str, device: str) -> Any:
+    """torch or jax, if it can run on the device."""
+    if not importlib.util.find_spec(name):
+        raise MissingError(f"{name} is not installed")
+    module = load(name)
+    if name == "jax":
+        try:
+            module.config.update("jax_default_device", module.devices(device)[0])
+        except RuntimeError as error:
+            raise MissingError(f"this jax cannot use {device}: {str(error).splitlines()[0]}") from error
+    elif device == "cuda" and not module.cuda.is_available():
+        raise MissingError(f"torch {module.__version__} cannot use CUDA here")
+    return module
 
 
 def _arguments(tp: TensorProduct) -> tuple[str, str, str, list[tuple[Any, ...]]]:
@@ -52,7 +73,7 @@ def _e3nn(case: Case, device: str, compiled: bool) -> Convolution:
         messages = module(x.index_select(0, senders), y, w)
         return messages.new_zeros(len(x), messages.shape[1]).index_add_(0, receivers, messages)
 
-    return load("torch").compile(convolve) if compiled else convolve
+    return Convolution(load("torch").compile(convolve) if compiled else convolve)
 
 
 def _e3nn_jax(case: Case, device: str) -> Convolution:
@@ -71,7 +92,7 @@ def _e3nn_jax(case: Case, device: str) -> Convolution:
         messages = jax.vmap(message, (0, 0, None if case.tp.shared_weights else 0))(x[senders], y, w)
         return e3nn.scatter_sum(messages, dst=receivers, output_size=len(x)).array
 
-    return convolve
+    return Convolution(convolve)
 
 
 def _polynomial(tp: TensorProduct, device: str) -> Any:
@@ -99,62 +120,81 @@ def _is_dense(tp: TensorProduct) -> bool:
     return tp.instructions[0].connection_mode == "uvw"
 
 
-def _method(tp: TensorProduct, device: str, for_dense: str) -> str:
-    return "naive" if device != "cuda" else for_dense if _is_dense(tp) else "uniform_1d"
+def _ir_mul(tp: TensorProduct) -> dict[str, NDArray[Any]]:
+    def columns(irreps: Irreps) -> NDArray[Any]:
+        blocks = np.split(np.arange(irreps.dim), np.cumsum([term.dim for term in irreps])[:-1])
+        pairs = zip(blocks, irreps, strict=True)
+        return np.concatenate([block.reshape(term.mul, -1).T.ravel() for block, term in pairs])
+
+    return {"x": columns(tp.irreps_in1), "z": columns(tp.irreps_out)}
 
 
 def _cuequivariance_jax(case: Case, device: str) -> Convolution:
+    if device == "cuda" and _is_dense(case.tp):
+        raise MissingError("it has no kernel for a fully connected product, only its fallback")
+    if device == "cuda" and not importlib.util.find_spec("cuequivariance_ops_jax"):
+        raise MissingError("its kernels, cuequivariance_ops_jax, are not installed")
     polynomial, evaluate = _polynomial(case.tp, device), load("cuequivariance_jax").segmented_polynomial
     result = load("jax").ShapeDtypeStruct((case.nodes, case.tp.irreps_out.dim), case.dtype)
 
     def convolve(x: Any, y: Any, w: Any, senders: Any, receivers: Any) -> Any:
         inputs, indices = [w.reshape(-1, w.shape[-1]), x, y], [None, senders, None, receivers]
-        return evaluate(polynomial, inputs, [result], indices, method=_method(case.tp, device, "naive"))[0]
+        return evaluate(polynomial, inputs, [result], indices, method="uniform_1d" if device == "cuda" else "naive")[0]
 
-    return convolve
+    return Convolution(convolve, _ir_mul(case.tp))
 
 
 def _cuequivariance_torch(case: Case, device: str) -> Convolution:
+    method = "naive" if device != "cuda" else "fused_tp" if _is_dense(case.tp) else "uniform_1d"
     module = load("cuequivariance_torch").SegmentedPolynomial(
-        _polynomial(case.tp, device), method=_method(case.tp, device, "fused_tp")
+        _polynomial(case.tp, device), method=method, math_dtype=getattr(load("torch"), case.dtype)
     )
+    # It only warns as it falls back.
+    if module.method != method:
+        raise MissingError("its kernels, cuequivariance_ops_torch, do not load, and its fallback is not timed on CUDA")
     module.to(device)
-    return lambda x, y, w, senders, receivers: module(
-        [w.reshape(-1, w.shape[-1]), x, y], {1: senders}, {0: x}, {0: receivers}
-    )[0]
+
+    def convolve(x: Any, y: Any, w: Any, senders: Any, receivers: Any) -> Any:
+        return module([w.reshape(-1, w.shape[-1]), x, y], {1: senders}, {0: x}, {0: receivers})[0]
+
+    return Convolution(convolve, _ir_mul(case.tp))
 
 
-def _openequivariance(case: Case, device: str) -> Convolution:
-    oeq, dtype = load("openequivariance"), np.dtype(case.dtype).type
-    *irreps, instructions = _arguments(case.tp)
-    options = {
-        "shared_weights": case.tp.shared_weights,
-        "internal_weights": False,
-        "irrep_dtype": dtype,
-        "weight_dtype": dtype,
-    }
-    module = oeq.TensorProductConv(
-        oeq.TPProblem(*map(oeq.Irreps, irreps), instructions, **options), deterministic=False
-    )
-    return lambda x, y, w, senders, receivers: module(x, y, w, receivers, senders)
+def _openequivariance(case: Case, device: str, deterministic: bool) -> Convolution:
+    tp, edges = case.tp, case.neighbours
+    if deterministic and tp.shared_weights:
+        raise MissingError("its deterministic kernel takes no shared weights")
+    torch, oeq, dtype = load("torch"), load("openequivariance"), np.dtype(case.dtype).type
+    *irreps, instructions = _arguments(tp)
+    options = {"shared_weights": tp.shared_weights, "internal_weights": False}
+    problem = oeq.TPProblem(*map(oeq.Irreps, irreps), instructions, irrep_dtype=dtype, weight_dtype=dtype, **options)
+    module = oeq.TensorProductConv(problem, deterministic=deterministic)
+    numbers = torch.arange(tp.weight_numel).reshape(-1 if tp.shared_weights else (1, -1))
+    order = module.reorder_weights_from_e3nn(numbers, not tp.shared_weights).numpy().ravel()
+    # That kernel needs a symmetric graph sorted by receiver and then sender, as ours are, and its order by sender.
+    by_sender = torch.from_numpy(np.lexsort((edges.receivers, edges.senders))).to(device) if deterministic else None
+    return Convolution(lambda x, y, w, senders, receivers: module(x, y, w, receivers, senders, by_sender), {"w": order})
 
 
 PEERS = {
     "e3nn": Peer("torch", "e3nn", partial(_e3nn, compiled=False)),
     "e3nn-compiled": Peer("torch", "e3nn", partial(_e3nn, compiled=True)),
     "e3nn-jax": Peer("jax", "e3nn_jax", _e3nn_jax),
-    "cuequivariance-jax": Peer("jax", "cuequivariance_jax", _cuequivariance_jax, ir_mul=True),
-    "cuequivariance-torch": Peer("torch", "cuequivariance_torch", _cuequivariance_torch, ir_mul=True),
-    "openequivariance": Peer("torch", "openequivariance", _openequivariance, cuda_only=True),
+    "cuequivariance-jax": Peer("jax", "cuequivariance_jax", _cuequivariance_jax),
+    "cuequivariance-torch": Peer("torch", "cuequivariance_torch", _cuequivariance_torch),
+    **{
+        name: Peer("torch", "openequivariance", partial(_openequivariance, deterministic=deterministic), cuda_only=True)
+        for name, deterministic in (("openequivariance", False), ("openequivariance-deterministic", True))
+    },
 }
 
 
-def _adapter(case: Case, device: str, framework: str) -> Convolution:
+def _adapter(case: Case, device: str, library: str) -> Convolution:
     """gpuconv itself. As in a model, whose layers share it, the Graph is built beforehand."""
-    like = load("torch").empty(0, device=device) if framework == "torch" else load("jax.numpy").zeros(0)
+    like = load("torch").empty(0, device=device) if library == "torch" else load("jax.numpy").zeros(0)
     edges = case.neighbours
     graph = Graph(senders=edges.senders, receivers=edges.receivers, num_nodes=case.nodes).to(like=like)
-    return lambda x, y, w, senders, receivers: conv(case.tp, x, y, w, graph)
+    return Convolution(lambda x, y, w, senders, receivers: conv(case.tp, x, y, w, graph))
 
 
-ADAPTERS = {f"gpuconv-{name}": Peer(name, "gpuconv", partial(_adapter, framework=name)) for name in ("torch", "jax")}
+ADAPTERS = {f"gpuconv-{name}": Peer(name, "gpuconv", partial(_adapter, library=name)) for name in ("torch", "jax")}

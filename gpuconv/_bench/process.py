@@ -3,22 +3,50 @@
 from __future__ import annotations
 
 import json
+import os
+import shutil
 import subprocess
-from collections.abc import Mapping, Sequence
+import sys
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-
-def thread_limits(threads: int) -> dict[str, str]:
-    return dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), str(threads))
+from ..kernels import tuned
 
 
-def result_of(command: Sequence[str], answer: Path, environment: Mapping[str, str], timeout: float) -> dict[str, Any]:
+def python(module: str, *arguments: object) -> list[str]:
+    """The command that runs a module. It needs `environment`, as it imports nothing from the current folder."""
+    return [sys.executable, "-P", "-m", module, *map(str, arguments)]
+
+
+def environment(threads: int) -> dict[str, str]:
+    """For a process that imports the same packages as this one, whether or not they are installed."""
+    loopback = "lo0" if sys.platform == "darwin" else "lo"
+    return {
+        **os.environ,
+        **dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), str(threads)),
+        **dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), loopback),
+        "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
+        "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
+    }
+
+
+@contextmanager
+def cold_cache() -> Iterator[dict[str, str]]:
+    """The variable for an empty kernel cache, so that a first call really compiles. Stored tunings stay in force."""
+    with tempfile.TemporaryDirectory() as folder:
+        for path in tuned.files():
+            with suppress(OSError):  # Then it is not in force here either, which is warned of.
+                shutil.copy(path, folder)
+        yield {"GPUCONV_CACHE_DIR": folder}
+
+
+def result_of(command: Sequence[str], answer: Path, variables: Mapping[str, str], timeout: float) -> dict[str, Any]:
     """The JSON that the command leaves in `answer`, or why it left none."""
     try:
-        done = subprocess.run(
-            command, env=environment, capture_output=True, text=True, errors="replace", timeout=timeout
-        )
+        done = subprocess.run(command, env=variables, capture_output=True, text=True, errors="replace", timeout=timeout)
     except subprocess.TimeoutExpired:
         return {"status": "failed", "reason": f"took more than {timeout:g} s: raise --timeout"}
     if not answer.exists():

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import importlib
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache, partial
 from timeit import timeit
@@ -18,12 +18,13 @@ from .._graph import Graph
 from .._harmonics import spherical_harmonics
 from .._options import Options
 from .._radial import Radial
-from .._reference import Reference, random_inputs
+from .._reference import Reference, random_inputs, relative_error
 from .._table import RadialTable
 from ..interop.device import Device
 from . import meters, structures
 from .case import Case
 from .meters import Rows
+from .peers import framework
 
 _HIDDEN = 64
 _MEMORY_ATOMS, _LARGE_ATOMS = 4096, 100_000
@@ -62,6 +63,8 @@ class _Layer:
     def __init__(self, case: Case, device: Device, options: Options, with_hidden: bool = True) -> None:
         self.case, self.device, self.options = case, device, options
         edges, tp = case.neighbours, case.tp
+        if tp.shared_weights:
+            raise ValueError(f"{case.problem} shares its weights; expected a problem with weights for each edge")
         given = random_inputs(tp, case.nodes, 0, case.dtype)
         lengths = np.linalg.norm(edges.vectors, axis=1)
         runs = np.array_split(edges.vectors, 1 + case.edges // 100_000)
@@ -73,6 +76,8 @@ class _Layer:
         )
         senders, receivers = map(device.from_host, (edges.senders, edges.receivers))
         self.graph = Graph(senders=senders, receivers=receivers, num_nodes=case.nodes)
+        last = edges.receivers[-1]
+        self._around = np.flatnonzero((edges.senders == last) | (edges.receivers == last))
         # Our own pool, as fresh pages would slow the explicit product's BLAS alone.
         self._weights = partial(device.empty, (case.edges, tp.weight_numel), case.dtype)
 
@@ -104,25 +109,45 @@ class _Layer:
             self.device.namespace.matmul(hidden, messages, out=sums)
         self.device.synchronize()
 
-    def table_error(self) -> float:
-        """On the edges of one node, against the network itself and its differences."""
-        case, edges = self.case, self.case.neighbours
-        own = np.flatnonzero((edges.senders == case.nodes - 1) | (edges.receivers == case.nodes - 1))
+    def _rows(self, array: Any, numbers: NDArray[Any]) -> NDArray[Any]:
+        return self.device.to_host(array[self.device.from_host(numbers)])
+
+    def _error(self, results: Sequence[Any], w: NDArray[Any], pulled_back: Callable[[Any], Any]) -> float:
+        """Of z, dx, dy and the gradient that `pulled_back` makes of dw, around the last node."""
+        edges, own = self.case.neighbours, self._around
         nodes, ends = np.unique([edges.senders[own], edges.receivers[own]], return_inverse=True)
-
-        def rows(array: Any, numbers: NDArray[Any]) -> NDArray[Any]:
-            return self.device.to_host(array[self.device.from_host(numbers)])
-
-        lengths = rows(self.lengths, own).astype(np.float64)
-        below, w, above = (
-            _hidden(lengths + step, edges.cutoff) @ _matrix(case.tp.weight_numel) for step in (-1e-6, 0, 1e-6)
-        )
-        inputs = {"x": rows(self.x, nodes), "y": rows(self.y, own), "w": w, "dz": rows(self.dz, nodes)}
+        inputs = {
+            "x": self._rows(self.x, nodes),
+            "y": self._rows(self.y, own),
+            "w": w,
+            "dz": self._rows(self.dz, nodes),
+        }
         senders, receivers = ends.reshape(2, -1)
-        expected = Reference(case.tp, inputs, senders, receivers, np.array([len(nodes) - 1])).expected
-        expected["w"] = (expected["w"] * (above - below)).sum(axis=1) / 2e-6
-        found = map(rows, self.table(), (nodes[-1:], nodes[-1:], own, own))
-        return max(meters.error(result, expected[name]) for name, result in zip("zxyw", found, strict=True))
+        expected = Reference(self.case.tp, inputs, senders, receivers, np.array([len(nodes) - 1])).expected
+        expected["w"] = pulled_back(expected["w"])
+        found = map(self._rows, results, (nodes[-1:], nodes[-1:], own, own))
+        return max(relative_error(result, expected[name]) for name, result in zip("zxyw", found, strict=True))
+
+    def radial_error(self) -> float:
+        """Against the product on the host."""
+        matrix = _matrix(self.case.tp.weight_numel)
+        return self._error(self.radial()[:4], self._rows(self.hidden, self._around) @ matrix, lambda dw: dw @ matrix.T)
+
+    def table_error(self) -> float:
+        """Against the network itself and its differences."""
+        lengths, matrix = self._rows(self.lengths, self._around).astype(np.float64), _matrix(self.case.tp.weight_numel)
+        below, w, above = (_hidden(lengths + step, self.case.neighbours.cutoff) @ matrix for step in (-1e-6, 0, 1e-6))
+        return self._error(self.table(), w, lambda dw: (dw * (above - below)).sum(axis=1) / 2e-6)
+
+    def jobs(self, explicit: bool) -> dict[str, meters.Job]:
+        """Each kind follows its baseline."""
+        jobs: dict[str, meters.Job] = {
+            "explicit": self.explicit,
+            "Radial": self.radial,
+            "explicit, to hidden": partial(self.explicit, with_matrix=False),
+            "RadialTable": self.table,
+        }
+        return {name: job for name, job in jobs.items() if explicit or not name.startswith("explicit")}
 
     def peak(self, job: meters.Job) -> float | None:
         workspace.release()
@@ -139,30 +164,39 @@ def _ratio(first: float | None, second: float | None) -> float | None:
     return first / second if first and second else None
 
 
-def kinds(case: Case, device: Device, threads: int, budget: float) -> Rows:
-    """Time on the structure, and peak memory on 4,096 atoms of silicon. Each kind follows its explicit baseline."""
-    layer = _Layer(case, device, Options(threads=threads))
-    pairs = zip(layer.radial(), layer.explicit(), strict=True)
-    meters.expect_close("Radial", max(meters.error(*map(device.to_host, pair)) for pair in pairs), case.dtype, 1e-5)
+def _why_no_blas(device: Device) -> str | None:
+    ones = device.from_host(np.ones((2, 2), np.float32))
+    try:
+        device.namespace.matmul(ones, ones)
+    except (ImportError, OSError, RuntimeError) as error:  # CuPy loads cuBLAS at its first use.
+        cause = str(error).strip().partition("\n")[0][:100]
+        return f"needs cuBLAS: install nvidia-cublas, or nvidia-cublas-cu12 for CUDA 12 ({cause})"
+    return None
+
+
+def kinds(case: Case, device: Device, threads: int, budget: float, whole: bool = True) -> Rows:
+    """Time on the structure. The `whole` study adds peak memory on 4,096 atoms, and another order of sums."""
+    layer, no_blas = _Layer(case, device, Options(threads=threads)), _why_no_blas(device)
+    meters.expect_close("Radial", layer.radial_error(), case.dtype, 1e-5)
     meters.expect_close("the table", layer.table_error(), case.dtype, 1e-4)
-
-    def jobs(layer: _Layer) -> dict[str, meters.Job]:
-        to_hidden = partial(layer.explicit, with_matrix=False)
-        return {
-            "explicit": layer.explicit,
-            "Radial": layer.radial,
-            "explicit, to hidden": to_hidden,
-            "RadialTable": layer.table,
-        }
-
-    times = meters.medians(jobs(layer) | {"reordered, at best": layer.reordered}, budget)
-    large = _Layer(_silicon(case, _MEMORY_ATOMS), device, layer.options)
-    peaks = {name: large.peak(job) for name, job in jobs(large).items()}
-    rows: Rows = {}
+    jobs = layer.jobs(explicit=not no_blas)
+    if not no_blas:
+        pairs = zip(layer.radial(), layer.explicit(), strict=True)
+        difference = max(relative_error(*map(device.to_host, pair)) for pair in pairs)
+        # A BLAS may sum the matrix's gradient over all edges in one run, which loses digits.
+        meters.expect_close("Radial or the explicit product", difference, case.dtype, 1e-4)
+        jobs |= {"reordered, at best": layer.reordered} if whole else {}
+    times, peaks = meters.medians(jobs, budget), {}
+    if whole:
+        large = _Layer(_silicon(case, _MEMORY_ATOMS), device, layer.options)
+        peaks = {name: large.peak(job) for name, job in large.jobs(explicit=not no_blas).items()}
+    rows: Rows = {"explicit": no_blas} if no_blas else {}
     for name, seconds in times.items():
         base = "explicit, to hidden" if name in ("explicit, to hidden", "RadialTable") else "explicit"
-        rows[name] = {"ms": 1e3 * seconds, "time": seconds / times[base]}
-        rows[name] |= {"peak MB": peaks.get(name), "memory": _ratio(peaks.get(name), peaks[base])}
+        row = {"ms": 1e3 * seconds, "time": _ratio(seconds, times.get(base))}
+        rows[name] = row | (
+            {"peak MB": peaks.get(name), "memory": _ratio(peaks.get(name), peaks.get(base))} if whole else {}
+        )
     return rows
 
 
@@ -186,14 +220,14 @@ def large(case: Case, device: Device, threads: int, budget: float) -> Rows:
         rows[name] = {
             "us per edge": 1e6 * each,
             "time per edge": each / first,
-            "process GB": meters.most_resident() / 1e9,
+            "process GB": _ratio(meters.most_resident(), 1e9),
         }
     return rows
 
 
 def fusion(case: Case, device: Device, threads: int, budget: float) -> Rows:
     """A force-loss step through torch with a Radial, on 4,096 atoms of silicon, as the fusion limit falls."""
-    torch = importlib.import_module("torch")
+    torch = framework("torch", "cpu" if device.namespace is np else "cuda")
     torch.set_num_threads(threads)
     layer = _Layer(_silicon(case, _MEMORY_ATOMS), device, Options())
     arrays = layer.x, layer.y, layer.hidden, layer.matrix, layer.dz
@@ -216,9 +250,9 @@ def fusion(case: Case, device: Device, threads: int, budget: float) -> Rows:
     times = meters.medians({name: partial(step, one) for name, one in options.items()}, budget, least=1)
     rows: Rows = {}
     for name, one in options.items():
-        error = max(meters.error(found.cpu().numpy(), other) for found, other in zip(step(one), right, strict=True))
+        error = max(relative_error(found.cpu().numpy(), other) for found, other in zip(step(one), right, strict=True))
         meters.expect_close(f"a fusion limit of {name}", error, case.dtype)
         peak = None if x.is_cuda else layer.peak(partial(step, one))
-        rows[name] = {"ms": 1e3 * times[name], "time": times[name] / times["no limit"], "peak MB": peak}
-        rows[name] |= {"workspace MB": report(options=one).workspace_bytes / 1e6, "difference": error}
+        row = {"ms": 1e3 * times[name], "time": times[name] / times["no limit"], "peak MB": peak}
+        rows[name] = row | {"workspace MB": report(options=one).workspace_bytes / 1e6, "difference": error}
     return rows

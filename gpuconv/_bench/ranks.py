@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import os
 import pickle
 import statistics
 import subprocess
@@ -26,7 +25,7 @@ from ..distributed import Part, exchange, partition
 from . import meters, structures
 from .peers import load
 from .problems import problem
-from .process import thread_limits
+from .process import environment, python
 
 DEFAULT_ATOMS = 8000
 MOST_RANKS = 256
@@ -84,8 +83,6 @@ def _compare(task: Task, splits: Sequence[Sequence[Part]], vectors: NDArray[np.f
 
 
 def _launch(task: Task, parts: Sequence[Part], vectors: NDArray[np.float64], folder: Path) -> list[dict[str, Any]]:
-    limits = thread_limits(task.threads)
-    environment = os.environ | limits | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
     folder.mkdir()
     processes: list[subprocess.Popen[bytes]] = []
     try:
@@ -93,8 +90,8 @@ def _launch(task: Task, parts: Sequence[Part], vectors: NDArray[np.float64], fol
             # As a dict, because in the worker this module is `__main__`.
             (folder / f"{part.index}.task").write_bytes(pickle.dumps((vars(task), part, vectors[part.edges])))
             with (folder / f"{part.index}.log").open("w") as log:
-                command = sys.executable, "-m", __name__, str(folder), str(part.index)
-                processes.append(subprocess.Popen(command, env=environment, stdout=log, stderr=log))
+                command, variables = python(__name__, folder, part.index), environment(task.threads)
+                processes.append(subprocess.Popen(command, env=variables, stdout=log, stderr=log))
         _wait(processes, folder, task.timeout)
     finally:
         for process in processes:

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import os
 import pickle
-import sys
 import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -14,9 +12,11 @@ from typing import Any
 from tqdm import tqdm
 
 from .. import __version__
+from ..interop import named_device
+from ..kernels import tuned
 from .case import Case
 from .peers import ADAPTERS, PEERS
-from .process import result_of, thread_limits
+from .process import cold_cache, environment, python, result_of
 from .structures import Neighbours
 from .worker import OWN, OWN_AGAIN, Task
 
@@ -58,8 +58,7 @@ def run(settings: Settings, neighbours: Neighbours, larger: Neighbours | None = 
                 settings.budget,
                 settings.frameworks,
             )
-            # A cache of its own, so that the first call really compiles.
-            with tempfile.TemporaryDirectory() as cache:
+            with cold_cache() as cache:
                 found = results[problem][name] = _in_worker(task, cache, settings.timeout)
                 if name == OWN and found["status"] == "ok":
                     again = _in_worker(replace(task, contender=OWN_AGAIN), cache, settings.timeout)
@@ -70,6 +69,7 @@ def run(settings: Settings, neighbours: Neighbours, larger: Neighbours | None = 
         "version": __version__,
         "structure": {
             "name": neighbours.name,
+            "periodic": list(neighbours.periodic),
             "atoms": neighbours.atoms,
             "edges": len(neighbours.senders),
             "cutoff": neighbours.cutoff,
@@ -77,24 +77,24 @@ def run(settings: Settings, neighbours: Neighbours, larger: Neighbours | None = 
         "device": settings.device,
         "dtype": settings.dtype,
         "threads": settings.threads,
+        "tuning": list(tuned.in_force(tuned.model_of(named_device(settings.device).runtime)).notes),
         "problems": {
-            problem: {"studies": found} if settings.studies else {"contenders": found, **_ratios(found)}
+            problem: {"studies": found} if settings.studies else {"contenders": found, **ratios(found)}
             for problem, found in results.items()
         },
     }
 
 
-def _in_worker(task: Task, cache: str, timeout: float) -> dict[str, Any]:
-    limits = thread_limits(task.threads)
-    environment = os.environ | limits | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "GPUCONV_CACHE_DIR": cache}
+def _in_worker(task: Task, cache: dict[str, str], timeout: float) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as folder:
         request, answer = Path(folder, "task"), Path(folder, "result")
         request.write_bytes(pickle.dumps(task))
-        command = [sys.executable, "-m", f"{__package__}.worker", str(request), str(answer)]
-        return result_of(command, answer, environment, timeout)
+        command = python(f"{__package__}.worker", request, answer)
+        return result_of(command, answer, environment(task.threads) | cache, timeout)
 
 
-def _ratios(contenders: dict[str, Any]) -> dict[str, Any]:
+def ratios(contenders: dict[str, Any]) -> dict[str, Any]:
+    """The floor and the speed-ups. Each right contender also gets its `over_floor`."""
     ours = contenders[OWN]
     if ours["status"] != "ok":
         return {}

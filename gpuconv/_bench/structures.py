@@ -2,10 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
-import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
@@ -13,6 +9,9 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+
+from .._graph import Graph
+from .files import last_structure
 
 MAX_CUTOFF = 20.0
 MAX_ATOMS = 1_000_000
@@ -34,6 +33,7 @@ class Neighbours:
     senders: NDArray[np.int64]
     receivers: NDArray[np.int64]
     vectors: NDArray[np.float64]
+    periodic: tuple[bool, ...] = (True, True, True)
 
 
 def silicon_cells(atoms: int) -> tuple[int, int, int]:
@@ -79,53 +79,21 @@ def silicon(atoms: int, cutoff: float) -> Neighbours:
 def read(path: Path, cutoff: float) -> Neighbours:
     """The last structure in any file that ASE reads."""
     _check_cutoff(cutoff)
-    try:
-        ase_io, vesin = importlib.import_module("ase.io"), importlib.import_module("vesin")
-    except ImportError as error:
-        raise RuntimeError(
-            f"reading a structure needs {error.name}: install gpuconv with its structures extra"
-        ) from error
-    if not path.exists():
-        raise ValueError(f"STRUCTURE is {str(path)!r}, which does not exist; expected a file that ASE reads")
-    if path.is_file() and not path.stat().st_size:
-        raise ValueError(f"STRUCTURE is {str(path)!r}, which is empty; expected a file that ASE reads")
-    try:
-        with _with_newlines(path) as readable:
-            atoms = ase_io.read(readable, do_not_split_by_at_sign=True)
-    except Exception as error:  # ASE's readers raise whatever a malformed file happens to cause.
-        raise ValueError(f"STRUCTURE is {str(path)!r}, which ASE cannot read: {error!r}") from error
-    cell, periodic = atoms.cell.array, atoms.pbc
-    if not (np.isfinite(atoms.positions).all() and np.isfinite(cell).all()):
-        raise ValueError(f"STRUCTURE {str(path)!r} holds NaN or infinity; expected finite positions and cell")
-    if not len(atoms) or not np.linalg.norm(cell, axis=1)[periodic].all():
-        raise ValueError(f"STRUCTURE {str(path)!r} has no atoms, or is periodic with no cell; expected atoms in a cell")
-    if np.linalg.matrix_rank(cell[periodic].T @ cell[periodic]) < periodic.sum():
-        raise ValueError(f"STRUCTURE {str(path)!r} has the cell {cell.tolist()}; expected independent vectors")
-    if periodic.all() and atoms.cell.volume < _LEAST_VOLUME * len(atoms):
+    atoms = last_structure(path)
+    if not 0 < len(atoms) <= MAX_ATOMS:
+        raise ValueError(f"STRUCTURE {str(path)!r} has {len(atoms)} atoms; expected from 1 to {MAX_ATOMS}")
+    cell, periodic = atoms.cell.array, tuple(atoms.pbc.tolist())
+    # A cell that is flat, or not finite, is refused below.
+    if all(periodic) and np.isfinite(cell).all() and 0 < atoms.cell.volume < _LEAST_VOLUME * len(atoms):
         raise ValueError(
             f"STRUCTURE {str(path)!r} has {atoms.cell.volume / len(atoms):.2g} cubic angstroms for each atom; "
             f"expected at least {_LEAST_VOLUME}: are its lengths in angstroms?"
         )
-    neighbours = vesin.NeighborList(cutoff=cutoff, full_list=True)
-    receivers, senders, vectors = neighbours.compute(
-        atoms.positions, atoms.cell.complete().array, periodic.tolist(), "ijD"
-    )
-    return _sorted(path.name, len(atoms), cutoff, senders, receivers, vectors)
-
-
-@contextmanager
-def _with_newlines(path: Path) -> Iterator[Path]:
-    """The file, or a copy if its lines end in carriage returns alone, which some of ASE's readers take for one line."""
-    start = b""
-    if path.is_file():
-        with path.open("rb") as file:
-            start = file.read(1 << 16)
-    if b"\r" not in start or b"\n" in start or b"\0" in start:
-        yield path.resolve()
-        return
-    with tempfile.TemporaryDirectory() as folder:
-        (copy := Path(folder, path.name)).write_bytes(path.read_bytes().replace(b"\r", b"\n"))
-        yield copy
+    try:
+        _, edges = Graph.from_positions(atoms.positions, cutoff=cutoff, cell=cell, periodic=periodic)
+    except ValueError as error:
+        raise ValueError(f"in STRUCTURE {str(path)!r}, {error}") from error
+    return Neighbours(path.name, len(atoms), cutoff, edges.senders, edges.receivers, edges.vectors, periodic)
 
 
 def _check_cutoff(cutoff: float) -> None:

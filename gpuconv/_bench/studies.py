@@ -12,7 +12,7 @@ from .._options import Options
 from .._precompile import precompile
 from .._tensor_product import TensorProduct
 from ..interop.device import Device
-from . import meters, radial
+from . import contraction, meters, radial
 from .case import Case
 from .meters import Rows
 from .own import Calls
@@ -49,4 +49,5 @@ STUDIES: dict[str, Callable[[Case, Device, int, float], Rows]] = {
     "radial": radial.kinds,
     "large": radial.large,
     "fusion": radial.fusion,
+    "contraction": contraction.passes,
 }

@@ -13,9 +13,12 @@ _PASSES = {"forward": "forward", "both": "forward + backward"}
 def render(results: dict[str, Any]) -> str:
     structure = results["structure"]
     threads = f", {results['threads']} thread{'s' * (results['threads'] > 1)}" if results["device"] == "cpu" else ""
+    axes = [axis for axis, periodic in zip("abc", structure["periodic"], strict=True) if periodic]
+    periodic = {0: "not periodic", 3: "periodic"}.get(len(axes), f"periodic along {' and '.join(axes)} only")
     lines = [
-        f"{structure['name']}: {structure['atoms']:,} atoms, {structure['edges']:,} edges within "
-        f"{structure['cutoff']:g} angstroms; {results['device']}, {results['dtype']}{threads}"
+        f"{structure['name']}: {structure['atoms']:,} atoms, {periodic}, {structure['edges']:,} edges within "
+        f"{structure['cutoff']:g} angstroms; {results['device']}, {results['dtype']}{threads}",
+        *results["tuning"],
     ]
     for problem, found in results["problems"].items():
         lines += _studies(problem, found["studies"]) if "studies" in found else ["", *_problem(problem, found)]
@@ -23,26 +26,28 @@ def render(results: dict[str, Any]) -> str:
 
 
 def _problem(problem: str, found: dict[str, Any]) -> Iterator[str]:
-    yield f"{problem:<24}{'forward':>11}{'/ floor':>9}{'+ backward':>13}{'/ floor':>9}{'peak memory':>13}{'error':>9}"
+    yield f"{problem:<33}{'forward':>11}{'/ floor':>9}{'+ backward':>13}{'/ floor':>9}{'peak memory':>13}{'error':>9}"
     for name, result in found["contenders"].items():
         if result["status"] == "wrong":
-            yield f"  {name:<22}WRONG RESULT: error {result['error']:.1e}"
+            yield f"  {name:<31}WRONG RESULT: error {result['error']:.1e}"
         elif result["status"] != "ok":
-            yield f"  {name:<22}{result['status']}" + (f": {result['reason']}" if "reason" in result else "")
+            yield f"  {name:<31}{result['status']}" + (f": {result['reason']}" if "reason" in result else "")
         else:
             ratios = [_times(result.get("over_floor", {}).get(kind)) for kind in _PASSES]
             memory = "?" if result["peak_bytes"] is None else f"{result['peak_bytes'] / 1e6:,.0f} MB"
             yield (
-                f"  {name:<22}{_ms(result['forward']):>11}{ratios[0]:>9}{_ms(result['both']):>13}{ratios[1]:>9}"
+                f"  {name:<31}{_ms(result['forward']):>11}{ratios[0]:>9}{_ms(result['both']):>13}{ratios[1]:>9}"
                 f"{memory:>13}{result['error']:>9.1e}"
             )
     if "floor" in found:
-        yield f"  {'floor':<22}{_ms(found['floor']['forward']):>11}{_ms(found['floor']['both']):>22}"
+        yield f"  {'floor':<31}{_ms(found['floor']['forward']):>11}{_ms(found['floor']['both']):>22}"
         yield from (f"  {line}" for line in _details(found["contenders"][OWN], found["speedup"]))
     yield from (f"  {line}" for name, result in found["contenders"].items() for line in _framework(name, result))
 
 
 def _framework(name: str, result: dict[str, Any]) -> Iterator[str]:
+    if result.get("all_cores"):
+        yield f"{name}: ran on every core, as this system cannot hold a process to some"
     if result["status"] == "ok" and "plain_arrays" in result:
         ratio = _times(result["both"] / result["plain_arrays"])
         yield f"{name}: forward + backward takes {ratio} the time of plain arrays"
@@ -60,8 +65,12 @@ def _studies(problem: str, studies: dict[str, Any]) -> Iterator[str]:
         if study["status"] != "ok":
             yield f"{problem}, {name}: {study['status']}: {study['reason']}"
             continue
-        yield f"{f'{problem}, {name}':<32}" + "".join(f"{column:>18}" for column in next(iter(study["rows"].values())))
+        columns = next(row for row in study["rows"].values() if not isinstance(row, str))
+        yield f"{f'{problem}, {name}':<32}" + "".join(f"{column:>18}" for column in columns)
         for label, row in study["rows"].items():
+            if isinstance(row, str):
+                yield f"  {label:<30}{row}"
+                continue
             cells = (
                 "" if value is None else f"{value:,.0f}" if value >= 100 else f"{value:.3g}" for value in row.values()
             )

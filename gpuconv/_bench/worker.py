@@ -16,6 +16,7 @@ from typing import Any
 from ..interop import named_device
 from . import frameworks, own
 from .case import Case
+from .meters import MissingError
 from .peers import ADAPTERS, PEERS
 from .studies import STUDIES
 
@@ -35,6 +36,13 @@ class Task:
 
 
 def measure(task: Task) -> dict[str, Any]:
+    try:
+        return _measure(task)
+    except MissingError as error:
+        return {"status": "missing", "reason": str(error)}
+
+
+def _measure(task: Task) -> dict[str, Any]:
     if task.contender in STUDIES:
         with (device := named_device(task.device)).active():
             return {"status": "ok", "rows": STUDIES[task.contender](task.case, device, task.threads, task.budget)}
@@ -44,12 +52,21 @@ def measure(task: Task) -> dict[str, Any]:
             if task.contender == OWN_AGAIN:
                 return own.first_result(task.case, device, task.threads)
             return own.measure(task.case, device, task.threads, task.budget, task.larger)
-    if task.device == "cpu" and hasattr(os, "sched_setaffinity"):
-        # XLA takes its thread count from nothing else.
-        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: task.threads])
-    return frameworks.measure(
-        (PEERS | ADAPTERS)[task.contender], task.case, task.device, task.threads, task.budget, task.training
-    )
+    peer = (PEERS | ADAPTERS)[task.contender]
+    if task.device == "cpu":
+        os.environ["JAX_PLATFORMS"] = "cpu"
+    # XLA takes its thread count from nothing but the cores that it may run on.
+    all_cores = task.device == "cpu" and not _keep_to_cores(task.threads) and peer.framework == "jax"
+    found = frameworks.measure(peer, task.case, task.device, task.threads, task.budget, task.training)
+    return found | ({"all_cores": True} if all_cores else {})
+
+
+def _keep_to_cores(count: int) -> bool:
+    try:
+        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:count])
+    except (AttributeError, OSError):
+        return False
+    return True
 
 
 if __name__ == "__main__":

@@ -28,6 +28,7 @@ def test_nothing_passes_unchecked():
     results = judged(stock={"status": "failed", "reason": "out of memory"}, exact=measured(0.5, 1.0))
     assert "failed: out of memory" in models.render(results) and "no stock result" in models.render(results)
     assert not models.passed(judged(stock=measured(1.0, 1.0), exact=measured(1.0, float("nan"))))
+    assert "hold NaN" in models.render(judged(stock=measured(1.0, float("nan"))))
 
 
 @pytest.mark.parametrize(
