@@ -40,7 +40,7 @@ bench-models: $(VENV)/.mace
 	$(WITH_MACE) $(BIN)/gpuconv bench --model mace-medium
 	$(BIN)/gpuconv bench --model 7net-0 --atoms 20000 --no-stock
 
-# Installs nothing: it needs a Python with CuPy, llvmlite, tqdm, torch, e3nn, pytest and pytest-xdist.
+# Installs nothing: it needs a Python with CuPy, llvmlite and tqdm, and uses what else it finds (docs/testing.md).
 gpu-check:
 	$(if $(wildcard $(VENV)/.test),$(BIN)/python,$(PYTHON)) -m tools.gpu_check $(ARGS)
 

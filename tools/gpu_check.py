@@ -1,4 +1,4 @@
-"""Everything that needs a GPU, in under eight minutes and into one JSON file.
+"""Everything that needs a GPU, in one short visit and into one JSON file.
 
 Each step is a process with a time limit, and the file is rewritten after each, so that a crash or a
 hang in one loses nothing of the others.
@@ -14,116 +14,214 @@ import shutil
 import signal
 import subprocess
 import sys
+import tempfile
 import time
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from collections.abc import Generator, Mapping, Sequence
+from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, NamedTuple
 
 from gpuconv import __version__
-from gpuconv.interop import named_device
+from gpuconv._bench import structures
+from gpuconv._bench.peers import PEERS
+from gpuconv._bench.process import environment, python
+
+from . import gpu_verdict
+from .gpu_steps import Settings
 
 ROOT = Path(__file__).resolve().parent.parent
-PROBLEMS = ("mace-large", "sevennet-0", "sevennet-l3i5", "nequip")
+ANSWER = "{answer}"
+"""In a command, the file for its results."""
+
+_PROBLEMS = ("mace-large", "sevennet-0", "sevennet-l3i5", "nequip")
+_RIVALS = ("openequivariance-deterministic", "openequivariance", "cuequivariance-torch")
+_OTHER_PEERS = ("cuequivariance-jax", "e3nn")
+_FINE = ("passed", "partly missing", "missing", "cut short")
 
 
-@dataclass(frozen=True)
-class Step:
+class Step(NamedTuple):
     name: str
     command: Sequence[str]
-    limit: float
-    output: Literal["text", "json", "json lines"] = "text"
+    share: float
+    """The most that it may take of the whole time."""
+    missing: str | None = None
+    """Why it cannot run here."""
+    open_ended: bool = False
+    """It is no failure if time runs out, once there is a result."""
 
 
-def stages(device: str, atoms: int) -> list[list[Step]]:
-    """The steps of one stage run side by side. Those that are timed run alone."""
-    python = [sys.executable, "-m"]
-    sanitizer = shutil.which("compute-sanitizer") or "/usr/local/cuda/bin/compute-sanitizer"
-    check = [*python, "gpuconv", "check", "--device", device]
-    size = ["--device", device, "--atoms", str(atoms)]
-    bench = [*python, "gpuconv", "bench", *size, "--peers", "e3nn", "--seconds", "1", "--json"]
-    workers = str(min(8, os.cpu_count() or 1))
+def stages(device: str, problems: Sequence[str], atoms: int, rehearsal: bool) -> list[list[Step]]:
+    """The most telling come first. The steps of one stage run side by side, and those that are timed run alone."""
+
+    def step(name: str, share: float, missing: str | None = None, **changes: Any) -> Step:
+        settings = Settings(name.split()[0], device, problems[0], atoms, rehearsal)._replace(**changes)
+        return Step(name, python("tools.gpu_steps", json.dumps(settings), ANSWER), share, missing)
+
+    def absent(*packages: str) -> str | None:
+        return next((f"{name} is not installed" for name in packages if not find_spec(name)), None)
+
+    def peers(names: Sequence[str]) -> list[list[Step]]:
+        place = "cpu" if rehearsal else device
+        return [[step(f"peer {name}", 0.12, PEERS[name].unavailable(place), peer=name)] for name in names]
+
+    def sanitized(tool: str) -> Step:
+        program = shutil.which("compute-sanitizer") or shutil.which("/usr/local/cuda/bin/compute-sanitizer")
+        missing = "compute-sanitizer is not installed" if not program else None
+        missing = "compute-sanitizer needs a real GPU" if rehearsal or device == "cpu" else missing
+        command = [str(program), "--tool", tool, "--error-exitcode", "1", *step("check", 0).command]
+        return Step(f"sanitizer {tool}", command, 0.25, missing)
+
+    workers = ["-n", str(min(8, os.cpu_count() or 1))] if find_spec("xdist") and not rehearsal else []
+    chosen = ["tests/test_gpu_check.py"] if rehearsal else []
+    pytest = python("pytest", "-m", "gpu", "-q", "--tb=short", "--continue-on-collection-errors", *workers, *chosen)
+    no_tests = "the tests marked gpu need a GPU" if device == "cpu" else absent("pytest", "torch", "e3nn")
+    first, *others = ([step(f"bench {problem}", 0.12, problem=problem)] for problem in problems)
+    few = {"atoms": min(atoms, 64)}
     return [
+        [step("device", 0.1)],
+        [step("check", 0.2)],
+        first,
+        [step("radial", 0.15)],
         [
-            Step("tests", [*python, "pytest", "-m", "gpu", "-n", workers, "-q", "--tb=short"], 140),
-            *(
-                Step(f"sanitizer {tool}", [sanitizer, "--tool", tool, "--error-exitcode", "1", *check], 140)
-                for tool in ("memcheck", "racecheck", "synccheck")
-            ),
+            step("torch", 0.25, absent("torch"), **few),
+            step("jax", 0.25, absent("jax"), **few),
+            step("nccl", 0.25, absent("torch"), **few),
+            Step("tests", pytest, 0.25, no_tests),
+            *map(sanitized, ("memcheck", "racecheck", "synccheck")),
         ],
-        *([Step(f"bench {problem}", [*bench, "--problem", problem], 55, "json")] for problem in PROBLEMS),
-        [Step("sweep", [*python, "tools.sweep", *size, "--seconds", "0.2"], 240, "json lines")],
+        *peers(_RIVALS),
+        [step("contraction", 0.12)],
+        *others,
+        [step("tune", 0.2)._replace(open_ended=True)],
+        *peers(_OTHER_PEERS),
     ]
 
 
-def run(step: Step, limit: float) -> dict[str, Any]:
-    start = time.monotonic()
-    try:
-        pipes: dict[str, Any] = {
-            "stdout": subprocess.PIPE,
-            "stderr": subprocess.PIPE,
-            "text": True,
-            "errors": "replace",
-        }
-        process = subprocess.Popen(step.command, cwd=ROOT, start_new_session=True, **pipes)
-    except OSError as error:
-        return {"status": "failed", "log": str(error)}
-    try:
-        output, log = process.communicate(timeout=limit)
-        status = "failed" if process.returncode else "passed"
-    except BaseException as error:
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)
-        if not isinstance(error, subprocess.TimeoutExpired):
-            raise
-        output, log = process.communicate()
-        status = "cut short" if step.output == "json lines" and output else "timed out"
-    result: dict[str, Any] = {"status": status, "seconds": round(time.monotonic() - start, 1)}
-    if step.output != "text":
-        with contextlib.suppress(json.JSONDecodeError):
-            texts = [output] if step.output == "json" else output.splitlines()
-            result["results"], output = [json.loads(text) for text in texts], ""
-    if any(row.get("right") is False for row in result.get("results", ())):
-        result["status"] = "failed"
-    return result | {"log": (output + log)[-20_000:]}
+def run(
+    steps: Sequence[Step], seconds: float, deadline: float, variables: Mapping[str, str]
+) -> Generator[tuple[str, dict[str, Any]], None, None]:
+    """Starts them all, and gives each one's name and outcome as it ends. `seconds` is the whole time."""
+    start, running = time.monotonic(), {}
+    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
+        for number, step in enumerate(steps):
+            if step.missing or start >= deadline:
+                status = "missing" if step.missing else "not run"
+                yield step.name, {"status": status, "reason": step.missing or "time was up: raise --seconds"}
+                continue
+            answer, log = Path(folder, f"{number}.json"), Path(folder, f"{number}.log")
+            command = [str(answer) if word == ANSWER else word for word in step.command]
+            try:
+                with log.open("wb") as file:
+                    streams: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": file, "stderr": file}
+                    process = subprocess.Popen(command, cwd=ROOT, env=variables, start_new_session=True, **streams)
+            except OSError as error:
+                yield step.name, {"status": "failed", "reason": str(error)}
+                continue
+            stack.callback(_stop, process)
+            running[process] = step, answer, log
+        while running:
+            time.sleep(0.05)
+            for process, (step, answer, log) in list(running.items()):
+                code, now = process.poll(), time.monotonic()
+                if code is not None or now > min(deadline, start + step.share * seconds):
+                    _stop(process)
+                    del running[process]
+                    yield step.name, _outcome(step, code, answer, log) | {"seconds": round(now - start, 1)}
+
+
+def _stop(process: subprocess.Popen[bytes]) -> None:
+    if process.poll() is None:
+        os.killpg(process.pid, signal.SIGKILL)
+        # One that is stuck in the driver may never end.
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            process.wait(5)
+
+
+def _outcome(step: Step, code: int | None, answer: Path, log: Path) -> dict[str, Any]:
+    """`code` is None if it was stopped."""
+    lines = answer.read_text().split("\n")[:-1] if answer.exists() else []
+    # An infinite error becomes a string, as JSON has no such number.
+    results = dict(json.loads(line, parse_constant=str) for line in lines)
+    text = log.read_text(errors="replace")[-20_000:]
+    statuses = {result["status"] for result in results.values()}
+    reasons = [f"{n}: {one.get('reason') or one['status']}" for n, one in results.items() if one["status"] != "ok"]
+    if statuses - {"ok", "missing"}:
+        status = "failed"
+    elif code is None:
+        status = "cut short" if step.open_ended and results else "timed out"
+    elif code or (ANSWER in step.command and not results):
+        status, reasons = "failed", [f"ended with status {code}", *text.strip().splitlines()[-1:]]
+    else:
+        status = "passed" if "missing" not in statuses else "partly missing" if "ok" in statuses else "missing"
+    return {"status": status, "reason": "; ".join(reasons), "results": results, "log": text}
 
 
 def _commit() -> str:
+    command = ["git", "describe", "--always", "--dirty"]
     with contextlib.suppress(OSError, subprocess.CalledProcessError):
-        return subprocess.check_output(["git", "describe", "--always", "--dirty"], cwd=ROOT, text=True).strip()
+        return subprocess.check_output(command, cwd=ROOT, text=True, stderr=subprocess.DEVNULL).strip()
     return "unknown"
 
 
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="make gpu-check", description=__doc__)
+    add = parser.add_argument
+    add("--output", type=Path, default=Path("gpu-check.json"), help="a file, or a folder for gpu-check.json")
+    add("--device", choices=("cuda", "cpu"), default="cuda")
+    add("--atoms", type=int, help=f"default: {gpu_verdict.ATOMS}, or 8 in a rehearsal")
+    add("--only", action="append", metavar="NAME", help="run the steps whose names start with this; may be repeated")
+    add("--seconds", type=float, default=540, help="for all steps together (default: %(default)s)")
+    add("--rehearse", action="store_true", help="a tiny problem, with torch and jax on the CPU: for a stub of CUDA")
+    return parser
+
+
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--output", type=Path, default=Path("gpu-check.json"))
-    parser.add_argument("--device", choices=("cuda", "cpu"), default="cuda", help="cpu rehearses the timed steps")
-    parser.add_argument("--atoms", type=int, default=4096)
-    parser.add_argument("--only", default="", help="run the steps whose names start with this")
-    parser.add_argument("--seconds", type=float, default=460, help="for all steps together")
-    arguments = parser.parse_args(argv)
-    deadline = time.monotonic() + arguments.seconds
+    """Returns 0, or 1 if a step failed or had no time. A target that is missed is no failure."""
+    arguments = (parser := _parser()).parse_args(argv)
+    seconds, deadline = arguments.seconds, time.monotonic() + arguments.seconds
+    problems = ("tiny",) if arguments.rehearse else _PROBLEMS
+    atoms = (8 if arguments.rehearse else gpu_verdict.ATOMS) if arguments.atoms is None else arguments.atoms
+    planned = stages(arguments.device, problems, atoms, arguments.rehearse)
+    names, only = [step.name for stage in planned for step in stage], tuple(arguments.only or [""])
+    output = arguments.output / "gpu-check.json" if arguments.output.is_dir() else arguments.output
     steps: dict[str, Any] = {}
-    report = {"version": __version__, "commit": _commit(), "device": None, "steps": steps}
+    report = {"version": __version__, "commit": _commit(), "device": None, "atoms": atoms}
+    judged = arguments.device == "cuda" and not arguments.rehearse and atoms == gpu_verdict.ATOMS
+
+    def write() -> None:
+        # In a rehearsal the peers are on another device.
+        peers = () if arguments.rehearse and arguments.device == "cuda" else (*_RIVALS, *_OTHER_PEERS)
+        report["device"] = steps.get("device", {}).get("results", {}).get("device", {}).get("name")
+        report["targets"] = gpu_verdict.targets(steps, problems, judged)
+        report["speedups"] = gpu_verdict.speedups(steps, problems[0], peers)
+        output.write_text(json.dumps(report | {"steps": steps}, indent=1))
+
     try:
-        report["device"] = named_device(arguments.device).name
-        planned = stages(arguments.device, arguments.atoms)
-    except RuntimeError as error:
-        steps["device"], planned = {"status": "failed", "log": str(error)}, []
-        print(error, file=sys.stderr)
-    arguments.output.write_text(json.dumps(report, indent=1))
-    for stage in planned:
-        chosen = [step for step in stage if step.name.startswith(arguments.only)]
-        with ThreadPoolExecutor() as executor:
-            results = executor.map(lambda step: run(step, min(step.limit, deadline - time.monotonic())), chosen)
-            for step, result in zip(chosen, results, strict=True):
-                steps[step.name] = result
-                print(f"{step.name}: {result['status']}", flush=True)
-                arguments.output.write_text(json.dumps(report, indent=1))
-    print(f"wrote {arguments.output}")
-    return int(not steps or any(step["status"] not in ("passed", "cut short") for step in steps.values()))
+        structures.silicon_cells(atoms)
+        if not seconds > 0:
+            raise ValueError(f"--seconds is {seconds}; expected more than 0")
+        if unknown := [start for start in only if not any(name.startswith(start) for name in names)]:
+            raise ValueError(f"--only is {unknown[0]!r}; expected the start of one of: {', '.join(names)}")
+        output.parent.mkdir(parents=True, exist_ok=True)
+        write()
+    except (ValueError, OSError) as error:
+        parser.error(str(error))
+    # A cache of its own, so that the defaults are measured and not a stored tuning.
+    with tempfile.TemporaryDirectory() as cache:
+        variables = environment(1) | {"GPUCONV_CACHE_DIR": cache}
+        for stage in planned:
+            chosen = [step for step in stage if step.name.startswith((*only, "device"))]
+            with contextlib.closing(run(chosen, seconds, deadline, variables)) as outcomes:
+                for name, outcome in outcomes:
+                    steps[name] = outcome
+                    write()
+                    print(f"{outcome['status']:<16}{name:<38}{outcome['reason']}".rstrip(), flush=True)
+            if steps["device"]["status"] == "failed":
+                break
+    print(*gpu_verdict.summary(report), f"wrote {output}", sep="\n")
+    return int(any(step["status"] not in _FINE for step in steps.values()))
 
 
 if __name__ == "__main__":
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # So that the steps are stopped too.
     sys.exit(main())

@@ -1,0 +1,139 @@
+"""What the steps of `gpu_check` do, each in a process of its own: `python -m tools.gpu_steps SETTINGS ANSWER`.
+
+A step yields named results, each with a status. They are written as they come, so one that is stopped keeps them.
+"""
+
+from __future__ import annotations
+
+import json
+import platform
+import sys
+import traceback
+from collections.abc import Callable, Iterator
+from dataclasses import asdict
+from itertools import islice
+from typing import Any, NamedTuple
+
+from gpuconv._bench import contraction, radial, structures, worker
+from gpuconv._bench.case import Case
+from gpuconv._bench.meters import MissingError
+from gpuconv._bench.run import ratios
+from gpuconv._check import check
+from gpuconv._tune import Search
+from gpuconv.interop import named_device
+from gpuconv.kernels import tuned
+
+from . import gpu_frameworks
+
+Results = Iterator[tuple[str, dict[str, Any]]]
+
+
+class Settings(NamedTuple):
+    step: str
+    device: str
+    problem: str
+    atoms: int
+    rehearsal: bool
+    peer: str = ""
+
+    @property
+    def case(self) -> Case:
+        return Case(self.problem, structures.silicon(self.atoms, 2.6 if self.rehearsal else 6.0), "float32")
+
+    @property
+    def budget(self) -> float:
+        return 0 if self.rehearsal else 1
+
+    @property
+    def place(self) -> str:
+        """Where torch and jax run. They cannot use a stub of CUDA."""
+        return "cpu" if self.rehearsal else self.device
+
+
+def _device(settings: Settings) -> Results:
+    try:
+        device = named_device(settings.device)
+    except RuntimeError as error:
+        yield "device", {"status": "failed", "reason": str(error)}
+        return
+    versions = f"Python {platform.python_version()}, {device.namespace.__name__} {device.namespace.__version__}"
+    yield "device", {"status": "ok", "name": device.name, "compiler": device.runtime.compiler(), "versions": versions}
+
+
+def _check(settings: Settings) -> Results:
+    for outcome in islice(check(named_device(settings.device)), 1 if settings.rehearsal else None):
+        yield f"{outcome.name}, {outcome.dtype}", {"status": "ok" if outcome.passed else "wrong", **asdict(outcome)}
+
+
+def _measured(contender: str, settings: Settings, device: str) -> dict[str, Any]:
+    return worker.measure(worker.Task(contender, settings.case, None, device, 1, settings.budget))
+
+
+def _bench(settings: Settings) -> Results:
+    found = {worker.OWN: _measured(worker.OWN, settings, settings.device)}
+    ratios(found)
+    yield from found.items()
+
+
+def _peer(settings: Settings) -> Results:
+    yield settings.peer, _measured(settings.peer, settings, settings.place)
+
+
+def _radial(settings: Settings) -> Results:
+    with (device := named_device(settings.device)).active():
+        rows = radial.kinds(settings.case, device, 1, settings.budget, whole=False)
+    for name, row in rows.items():
+        yield name, {"status": "missing", "reason": row} if isinstance(row, str) else {"status": "ok", **row}
+
+
+def _contraction(settings: Settings) -> Results:
+    with (device := named_device(settings.device)).active():
+        rows = contraction.passes(settings.case, device, 1, settings.budget, 2 if settings.rehearsal else 3)
+    yield "contraction", {"status": "ok", **rows}
+
+
+def _tune(settings: Settings) -> Results:
+    """The trials of `gpuconv tune`. Nothing is stored."""
+    search = Search(named_device(settings.device), settings.case, settings.budget / 4)
+    for trial in search.trials(tuned.CANDIDATES[search.model.kind][: 1 if settings.rehearsal else None]):
+        status = trial.verdict if trial.verdict in ("wrong", "failed") else "ok"
+        yield tuned.spelled(trial.changes), {"status": status, **asdict(trial)}
+
+
+def _framework(settings: Settings) -> Results:
+    case, checks = settings.case, gpu_frameworks.CHECKS[settings.step]
+
+    def one(name: str) -> Results:
+        yield name, checks[name](case, settings.place)
+
+    for name in checks:
+        yield from _surviving(name, one(name))
+
+
+_STEPS: dict[str, Callable[[Settings], Results]] = {
+    "device": _device,
+    "check": _check,
+    "bench": _bench,
+    "peer": _peer,
+    "radial": _radial,
+    "contraction": _contraction,
+    "tune": _tune,
+    **dict.fromkeys(gpu_frameworks.CHECKS, _framework),
+}
+
+
+def _surviving(name: str, results: Results) -> Results:
+    try:
+        yield from results
+    except MissingError as error:
+        yield name, {"status": "missing", "reason": str(error)}
+    except Exception as error:
+        traceback.print_exc()
+        yield name, {"status": "failed", "reason": f"{type(error).__name__}: {error}".splitlines()[0][:300]}
+
+
+if __name__ == "__main__":
+    _settings = Settings(*json.loads(sys.argv[1]))
+    with open(sys.argv[2], "w") as _answer:
+        for _result in _surviving("step", _STEPS[_settings.step](_settings)):
+            print(json.dumps(_result), file=_answer, flush=True)

@@ -1,0 +1,45 @@
+"""Judges the results of `gpu_check` against the targets for a GPU, and sets them beside the peers'."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+ATOMS = 4096
+_OVER_FLOOR = {"forward": 1.3, "backward": 1.8}
+
+
+def _right(steps: Mapping[str, Any], step: str, name: str) -> dict[str, Any]:
+    found: dict[str, Any] = steps.get(step, {}).get("results", {}).get(name, {})
+    return found if found.get("status") == "ok" else {}
+
+
+def targets(steps: Mapping[str, Any], problems: Sequence[str], judged: bool) -> list[dict[str, Any]]:
+    """They are `judged` only on a GPU, at `ATOMS` atoms."""
+
+    def target(name: str, ratio: float | None, most: float) -> dict[str, Any]:
+        verdict = (
+            "not measured" if ratio is None else "not judged" if not judged else "met" if ratio <= most else "missed"
+        )
+        return {"target": name, "ratio": ratio, "at_most": most, "verdict": verdict}
+
+    found = []
+    for problem in problems:
+        ratios = _right(steps, f"bench {problem}", "gpuconv").get("over_floor", {})
+        found += [target(f"{problem}: {n} over the floor", ratios.get(n), most) for n, most in _OVER_FLOOR.items()]
+    ratio = _right(steps, "radial", "Radial").get("time")
+    return [*found, target(f"{problems[0]}: Radial over the explicit product with cuBLAS", ratio, 1.0)]
+
+
+def speedups(steps: Mapping[str, Any], problem: str, peers: Sequence[str]) -> dict[str, dict[str, float]]:
+    """Over each peer that was right, forward and with the backward pass."""
+    ours, theirs = _right(steps, f"bench {problem}", "gpuconv"), {p: _right(steps, f"peer {p}", p) for p in peers}
+    return {p: {n: one[n] / ours[n] for n in ("forward", "both")} for p, one in theirs.items() if one and ours}
+
+
+def summary(report: Mapping[str, Any]) -> Iterator[str]:
+    for target in report["targets"]:
+        ratio = "" if target["ratio"] is None else f" is {target['ratio']:.2f}"
+        yield f"{target['verdict']:<14}{target['target']}{ratio}; the target is at most {target['at_most']}"
+    for peer, ratios in report["speedups"].items():
+        yield f"speed over {peer}: forward {ratios['forward']:.2f}x, forward + backward {ratios['both']:.2f}x"
