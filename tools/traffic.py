@@ -19,6 +19,8 @@ import numpy as np
 
 ROOT = Path(__file__).resolve().parent.parent
 L1_BYTES = "HOSTCUDA_L1_BYTES"
+CUTOFF = 6.0
+"""The benchmark's, in angstroms."""
 
 
 def parse() -> argparse.Namespace:
@@ -41,7 +43,7 @@ def radial_network(entry: dict[str, Any]) -> tuple[Callable[[Any], Any], Any]:
     first, last = random.standard_normal((8, width)), random.standard_normal((width, entry["weight_numel"]))
 
     def hidden(lengths: Any) -> Any:
-        return np.tanh(np.sinc(lengths[:, None] * np.arange(1, 9) / entry["cutoff"]) @ first)
+        return np.tanh(np.sinc(lengths[:, None] * np.arange(1, 9) / CUTOFF) @ first)
 
     return hidden, last
 
@@ -53,8 +55,7 @@ def count(arguments: argparse.Namespace) -> None:
     # The name that the stub's package has in a process that runs over it.
     cupy, traffic = importlib.import_module("cupy"), importlib.import_module("_hostcuda.traffic")
     tp, entry = problems.problem(arguments.problem), problems.table()[arguments.problem]
-    entry = entry | {"cutoff": entry["cutoff"] or 5.0}
-    crystal, random = structures.silicon(arguments.atoms, entry["cutoff"]), np.random.default_rng(0)
+    crystal, random = structures.silicon(arguments.atoms, CUTOFF), np.random.default_rng(0)
     numbers = random.permutation(crystal.atoms) if arguments.shuffled else np.arange(crystal.atoms)
     order = np.lexsort((numbers[crystal.senders], numbers[crystal.receivers]))
     senders, receivers = (cupy.asarray(numbers[index[order]]) for index in (crystal.senders, crystal.receivers))
@@ -68,7 +69,7 @@ def count(arguments: argparse.Namespace) -> None:
     print(f"{crystal.atoms} atoms{', shuffled' * arguments.shuffled}, {edges} edges, {arguments.l1} KiB of L1")
     hidden, last = radial_network(entry)
     if arguments.weights == "table":
-        print(table := gpuconv.RadialTable.fit(lambda r: hidden(r) @ last, entry["cutoff"]))
+        print(table := gpuconv.RadialTable.fit(lambda r: hidden(r) @ last, CUTOFF))
         w: Any = table(cupy.asarray(lengths.astype(np.float32)))
         # The first call would count the table's copy to the device.
         gpuconv.precompile(tp, like=w.lengths, derivatives=0, weights=table)
