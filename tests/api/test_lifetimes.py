@@ -7,6 +7,7 @@ import inspect
 import itertools
 import operator
 import os
+import signal
 import sys
 from dataclasses import replace
 
@@ -133,7 +134,10 @@ def test_ctrl_c_at_any_function_inside_release_reaches_the_caller(hardware):
 
 
 @pytest.mark.parametrize("kind", ["graph", "table", "result", "large result"])
-def test_ctrl_c_as_an_object_dies_reaches_the_caller(hardware, kind):
+def test_ctrl_c_as_an_object_dies_reaches_the_caller(hardware, kind, request):
+    # A process that was started in the background ignores the signal.
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, previous))
     arguments = CASE.on(hardware)
     gpuconv.conv(*arguments[:-1])
     made = {"graph": arguments[4], "table": linear_table(3)[0], "result": memory.allocate(2 << 20)}
