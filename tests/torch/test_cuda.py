@@ -101,6 +101,8 @@ def test_the_stream_is_the_current_one_of_the_tensors_device(monkeypatch):
 
 def test_real_tensors_on_a_side_stream(hardware):
     place = "cpu" if hardware.namespace.__name__ == "numpy" else "cuda"
+    if place == "cuda" and not torch.backends.cuda.is_built():
+        pytest.skip("CuPy has a device, but this torch was built with no CUDA")
     case, streams = Case(), torch.get_device_module(place)
     with streams.stream(streams.Stream()):
         indices = case.receivers.to(place), case.senders.to(place)
