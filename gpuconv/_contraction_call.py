@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import pickle
 from collections.abc import Sequence
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -23,6 +23,7 @@ from .interop.framework import Framework
 from .kernels.cache import Problem
 from .kernels.call import Call
 from .kernels.form import EDGE
+from .kernels.memo import FORMS_BYTES, memoized
 from .kernels.settings import Settings
 from .kernels.storage import partial_name
 from .kernels.walk import MAX_COUNT, offsets_name
@@ -120,7 +121,7 @@ def _constant(*arguments: Any) -> Calls:
 _constant._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
-@lru_cache(maxsize=64)
+@memoized(FORMS_BYTES, lambda calls: sum(len(call[0]) for call in calls))
 def _operations(pickled: bytes, joined: bool, wanted: tuple[str, ...], settings: tuple[Any, ...]) -> Calls:
     return calls_of(contraction_form(pickle.loads(pickled), joined, wanted), OWNERS, settings)
 

@@ -5,12 +5,12 @@ from __future__ import annotations
 import hashlib
 import pickle
 from dataclasses import dataclass, field, replace
-from functools import lru_cache
 
 from ._contraction_basis import Block
 from .kernels.definitions import Definition, Span, Spread
 from .kernels.form import EDGE, Coefficient, Form, Operand, Path, Segment, Slot, partials, vjp
 from .kernels.lazy import lazy
+from .kernels.memo import FORMS_BYTES, memoized
 
 SPECIES = "species"
 NODE = "node"
@@ -41,7 +41,7 @@ class Polynomial:
         return hash(self.digest)
 
 
-@lru_cache(maxsize=64)
+@memoized(FORMS_BYTES, lambda form: form.nbytes)
 def contraction_form(polynomial: Polynomial, joined: bool, wrt: tuple[str, ...]) -> Form:
     """The gradients by `wrt` given dz, or the forward pass if there are none.
 

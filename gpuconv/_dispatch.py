@@ -22,12 +22,12 @@ from .interop import adopted, common_device, hand_back
 from .interop.device import Device
 from .kernels.call import Call
 from .kernels.definitions import TYPES
+from .kernels.memo import CALLS
 from .kernels.runtime import View
 from .kernels.settings import Settings
 from .kernels.storage import partial_name
 from .kernels.workspace import MANAGER
 
-_MOST_SIGNATURES = 512
 _OUTS = {"z": "out", "x": "out[0]", "y": "out[1]", "hidden": "out[2].hidden", "matrix": "out[2].matrix"}
 
 
@@ -83,9 +83,6 @@ class _Bound(NamedTuple):
     used: list[int]
 
 
-_checked: dict[tuple[Any, ...], _Checked] = {}
-
-
 def run(
     product: Product,
     wrt: tuple[str, ...],
@@ -103,7 +100,7 @@ def run(
         signature = edges.device.signature
         key = (product.text, wrt, weights.source, edges.key, options and options._key, *map(signature, inputs.values()))
         key += (len(inputs), *outs, *map(signature, outs.values()))
-        checked = _checked.get(key)
+        checked = CALLS.get(key)
     except (AttributeError, TypeError):
         key, checked = (), None
     if checked is None:
@@ -116,10 +113,6 @@ def run(
                     hand_back(name, given[name], own[name], stream)
             return [outs.get(name, result) for name, result in zip(weights.wanted(wrt) or "z", results, strict=True)]
         checked = _Checked(product, wrt, inputs, weights, graph, outs, options)
-        if len(_checked) >= _MOST_SIGNATURES:
-            _checked.clear()
-        if key:
-            _checked[key] = checked
     device = edges.device
     if outs:
         _check_outs(device, inputs if weights.types is None else inputs | {TYPES: adopted(TYPES, weights.types)}, outs)
@@ -142,6 +135,8 @@ def run(
             copies = [view.owner for view, array in zip(views, arrays, strict=True) if view.owner is not array]
             bound = checked.bind(edges, views, queue.capturing)
             edges.run(bound.call, queue, [views[at].address for at in bound.used])
+            if key:
+                CALLS.put(key, checked, sum(one.call.nbytes for one in list(checked.calls.values())))
             if copies:
                 MANAGER.hold(queue, copies)
             else:

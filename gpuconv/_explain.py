@@ -51,7 +51,8 @@ def explain(
 
     Returns:
         A report with `workspace_bytes`, `bytes_moved` and `kernels`. Each kernel has a `name` and its
-        `source`. For CUDA it also has `warps` and, if NVRTC is installed, `registers`, `spill_bytes`
+        `source`. For CUDA, the report and each kernel have `launches` and `warps`, which are totals over all
+        tiles. Kernels also have, if NVRTC is installed, `registers`, `spill_bytes`
         and `stack_bytes`.
 
     >>> tp = TensorProduct.channelwise("32x0e+32x1o", "0e+1o")
@@ -78,7 +79,7 @@ def explain(
     what = ("conv", f"conv_vjp by {''.join(names)}", f"backward pass of conv_vjp by {''.join(names)}")[derivative]
     title = f"{what} on {target}, {dtype}: {len(tp.instructions)} paths, {nodes:,} nodes, {edges:,} edges"
     if not edges:
-        return Report(title, 0, floor_bytes, floor_bytes, 0, (), (), ())
+        return Report(title, 0, floor_bytes, floor_bytes, 0, (), (), (), target != "cpu")
     kernels, arena = describe(problem, counts, target, Settings(*options._key))
     moved = floor_bytes + 2 * arena.traffic
     return Report(
@@ -90,15 +91,18 @@ def explain(
         kernels,
         arena.blocks,
         (*on_target(target).notes, *_notes(arena, options.workspace_limit)),
+        target != "cpu",
     )
 
 
 def _notes(arena: Arena, limit: int | None) -> Iterator[str]:
     if limit is not None and arena.size > limit:
-        yield "The rows that this call needs for its nodes pass the default workspace_limit, which gives way."
+        yield "The default workspace_limit gives way to this call's scratch. Any other limit is strict."
     if arena.tiles > 1:
         reason = (
-            "stay within workspace_limit" if arena.tile < (arena.plan.longest_tile or MAX_COUNT) else "stay in cache"
+            "stay within workspace_limit"
+            if arena.tile < (arena.plan.longest_tile or MAX_COUNT)
+            else "bound their scratch"
         )
         yield f"To {reason}, the edges go in {arena.tiles:,} tiles of {arena.tile:,}."
     if arena.lean:

@@ -10,7 +10,7 @@ import json
 import pickle
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
-from functools import lru_cache, partial
+from functools import partial
 from typing import NamedTuple
 
 from ._coefficients import coefficients
@@ -21,6 +21,7 @@ from .kernels.cache import Problem
 from .kernels.definitions import Definition, Knots, Mix, Pattern, Span, Spline, Spread, Term
 from .kernels.form import EDGE, RECEIVER, SENDER, SHARED, Form, Operand, Path, Segment, Slot, partials, vjp
 from .kernels.lazy import lazy
+from .kernels.memo import FORMS_BYTES, memoized
 
 GRAPH_INDICES = (SENDER, EDGE, EDGE, RECEIVER)
 OWNERS = (RECEIVER, SENDER)
@@ -261,13 +262,13 @@ class _Builder:
         return partials(Form(tuple(self.operands.values()), paths, (), definitions), "z")
 
 
-@lru_cache(maxsize=256)
+@memoized(FORMS_BYTES, lambda form: form.nbytes)
 def forward_form(product: Product, indices: tuple[str, ...] = GRAPH_INDICES, source: Source = ARRAY) -> Form:
     """The partial by z, with x, y, w and z read by `indices`."""
     return _Builder(product, indices, source).form()
 
 
-@lru_cache(maxsize=256)
+@memoized(FORMS_BYTES, lambda form: form.nbytes)
 def backward_form(product: Product, wrt: tuple[str, ...], source: Source = ARRAY) -> Form:
     """The gradients by `wrt` of the convolution, given the cotangent dz."""
     return vjp(forward_form(product, GRAPH_INDICES, source), {"z": "dz"}, source.wanted(wrt))

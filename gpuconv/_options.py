@@ -3,10 +3,18 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
 from ._arguments import flag, instance, integer
-from .kernels.arena import DEFAULT_LIMIT
 from .kernels.cpu.pool import MAX_THREADS
+from .kernels.settings import DEFAULT_LIMIT
+
+
+class _Default(int):
+    """Tells the default limit from the same number given by a caller."""
+
+
+_DEFAULT_LIMIT = _Default(DEFAULT_LIMIT)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,7 +25,8 @@ class Options:
         deterministic: if False, CUDA kernels add atomically where that moves fewer bytes, and the last bits of
             a result may then differ from run to run. The CPU ignores it.
         workspace_limit: the most bytes of scratch that a call uses; None for no limit. Work is
-            tiled to stay under it, which changes rounding only. The default alone gives way if a call needs more.
+            tiled to stay under it, which changes rounding only. The default alone, 256 MiB, gives way if a call
+            needs more, or on CUDA if it would be slower.
         fusion_limit: partials share one sweep over the edges only if all that it then reads and writes takes at
             most this many bytes; None for no limit. More sweeps take longer, and hold less scratch at once.
         threads: the most CPU threads that a call uses; None for every core that the process may
@@ -26,7 +35,7 @@ class Options:
     """
 
     deterministic: bool = True
-    workspace_limit: int | None = DEFAULT_LIMIT
+    workspace_limit: int | None = _DEFAULT_LIMIT
     fusion_limit: int | None = None
     threads: int | None = None
 
@@ -34,13 +43,24 @@ class Options:
         object.__setattr__(self, "deterministic", flag("deterministic", self.deterministic))
         ranges = ("workspace_limit", 0, 1 << 62), ("fusion_limit", 0, 1 << 62), ("threads", 1, MAX_THREADS)
         for name, least, most in ranges:
-            if getattr(self, name) is not None:
+            if getattr(self, name) is not None and type(getattr(self, name)) is not _Default:
                 object.__setattr__(self, name, integer(name, getattr(self, name), least, most))
 
     @property
-    def _key(self) -> tuple[int | None, int | None, bool, int | None]:
+    def _key(self) -> tuple[int | None, int | None, bool, int | None, bool]:
         """The fields of `Settings`."""
-        return self.workspace_limit, self.threads, self.deterministic, self.fusion_limit
+        if type(self.workspace_limit) is _Default:
+            return DEFAULT_LIMIT, self.threads, self.deterministic, self.fusion_limit, False
+        return self.workspace_limit, self.threads, self.deterministic, self.fusion_limit, True
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | dict(zip(("workspace_limit", "strict"), self._key[::4], strict=True))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """In a pickle with no "strict", 256 MiB stands for the default."""
+        vars(self).update(state)
+        if not vars(self).pop("strict", False) and self.workspace_limit == DEFAULT_LIMIT:
+            vars(self)["workspace_limit"] = _DEFAULT_LIMIT
 
 
 _DEFAULT = Options()

@@ -30,6 +30,17 @@ class Report:
     """Each has a `name`, `size` and `offset`, and lives from kernel number `first` until before `end`."""
     notes: tuple[str, ...]
     """Whether a stored tuning is in force, and what the workspace limit made the call give up."""
+    cuda: bool = False
+
+    @property
+    def launches(self) -> int | None:
+        """The kernel launches of the whole call, over all tiles. None on the CPU."""
+        return sum(kernel.launches or 0 for kernel in self.kernels) if self.cuda else None
+
+    @property
+    def warps(self) -> int | None:
+        """The warps of those launches together. None on the CPU."""
+        return sum(kernel.warps or 0 for kernel in self.kernels) if self.cuda else None
 
     def __str__(self) -> str:
         lines = [
@@ -37,6 +48,7 @@ class Report:
             f"bytes moved    {_size(self.bytes_moved)}, of which inputs and outputs are {_size(self.floor_bytes)}",
             f"multiply-adds  {self.multiply_adds:,}",
             f"workspace      {_size(self.workspace_bytes)}",
+            *([f"launches       {self.launches:,}, of {self.warps:,} warps in all"] if self.cuda else []),
             *self.notes,
             *self._kernel_lines(),
         ]
@@ -51,13 +63,16 @@ class Report:
     __repr__ = __str__
 
     def _kernel_lines(self) -> Iterator[str]:
-        cuda = any(kernel.warps is not None for kernel in self.kernels)
-        yield f"{'kernel':<24}{'lines':>12}" + f"{'warps':>12}{'registers':>11}{'spill':>7}{'stack':>7}" * cuda
+        cuda = self.cuda and bool(self.kernels)
+        yield (
+            f"{'kernel':<24}{'lines':>12}"
+            + f"{'launches':>10}{'warps':>14}{'registers':>11}{'spill':>7}{'stack':>7}" * cuda
+        )
         for kernel in self.kernels:
             line = f"  {kernel.name:<22}{len(kernel.source.splitlines()):>12,}"
             if cuda:
                 used = ["?" if n is None else n for n in (kernel.registers, kernel.spill_bytes, kernel.stack_bytes)]
-                line += f"{kernel.warps:>12,}{used[0]:>11}{used[1]:>7}{used[2]:>7}"
+                line += f"{kernel.launches:>10,}{kernel.warps:>14,}{used[0]:>11}{used[1]:>7}{used[2]:>7}"
             yield line
         if cuda and self.kernels[0].registers is None:
             yield "Register counts need NVRTC: install gpuconv with its cuda12 or cuda13 extra."

@@ -9,7 +9,6 @@ import math
 import operator
 import pickle
 from collections.abc import Sequence
-from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
 from ._arguments import common_dtype, same_place
@@ -19,6 +18,7 @@ from ._shapes import convolution_shapes, is_shared, leading_shape, wrong_shape
 from ._weights import Weights
 from .interop.framework import Framework
 from .kernels.form import EDGE, Form
+from .kernels.memo import FORMS_BYTES, memoized
 from .kernels.operation import terms
 from .kernels.settings import Settings
 
@@ -132,7 +132,7 @@ def _constant(*arguments: Any) -> Calls:
 _constant._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
-@lru_cache(maxsize=512)
+@memoized(FORMS_BYTES, lambda calls: sum(len(call[0]) for call in calls))
 def _operations(
     pickled: bytes, wrt: tuple[str, ...], fields: tuple[Any, ...], graph: bool, settings: tuple[Any, ...]
 ) -> Calls:

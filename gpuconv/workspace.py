@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from ._arguments import flag
 from .kernels.cpu import memory
+from .kernels.memo import CALLS
 from .kernels.workspace import MANAGER, Stats
 
 __all__ = ["release", "stats"]
@@ -25,3 +26,4 @@ def release(*, captured: bool = False) -> None:
     """
     MANAGER.release(flag("captured", captured))
     memory.release()
+    CALLS.clear()

@@ -9,7 +9,7 @@ from itertools import product
 from .arithmetic import Sums
 from .block import Block
 from .form import EDGE, Slot
-from .ir import INTERLEAVED_AT_ONCE, ROW, STEP, Expr, Load, Name, Store, StoreSums, op
+from .ir import INTERLEAVED_AT_ONCE, ROW, STEP, VECTOR, Expr, Load, Name, Store, StoreSums, op
 from .placement import Placed, Placement
 from .schedule import Group, Schedule
 from .storage import Storage
@@ -44,20 +44,32 @@ class GroupMemory:
     def load(self, block: Block, slot: Slot, component: int) -> Name:
         if slot.operand in self._placement.tables:
             return self._tabulated(block, slot, component, 0)
+        placed, warps = self._placement.inputs[slot.operand], self._plan.tuning.warps
+        if placed.operand.broadcast:
+            return self._broadcast(block, placed, placed.operand.offsets[slot.segment] + component)
         if (slot, component) not in block.values:
-            placed = self._placement.inputs[slot.operand]
-            if placed.operand.broadcast:
-                step, lane, offset = 0, 0, placed.operand.offsets[slot.segment] + component
-            else:
-                place = placed.direct.places[slot.segment][0]
-                step, lane, offset = place.step, place.lane, place.at(component)
+            place = placed.direct.places[slot.segment][0]
+            together = place.run(component)
+            lane = len(together) if place.vectors else place.lane
             # Interleaved components are loaded together where that takes fewer shuffles than gathering one.
-            together = range(lane) if 1 < lane <= INTERLEAVED_AT_ONCE and not self._plan.tuning.warps else [component]
+            if 1 < lane <= INTERLEAVED_AT_ONCE and not warps:
+                together = range(lane)
             for at in together:
                 block.values[slot, at] = Name(f"{slot.operand}{slot.segment}_{at}", real=True)
-            values = tuple((offset + at - component, block.values[slot, at]) for at in together)
-            block.statements.append(Load(self.pointer(block, placed.direct, step), lane, values))
+            values = tuple((place.at(at), block.values[slot, at]) for at in together)
+            once = placed.operand.index == EDGE and lane == 1
+            block.statements.append(Load(self.pointer(block, placed.direct, place.step), lane, values, once=once))
         return block.values[slot, component]
+
+    def _broadcast(self, block: Block, placed: Placed, offset: int) -> Name:
+        name, length = placed.operand.name, VECTOR if self._plan.tuning.warps and placed.direct.scratch else 1
+        if (name, offset) not in block.values:
+            first = offset - offset % length
+            together = range(first, min(first + length, placed.operand.width))
+            block.values |= {(name, at): Name(f"{name}_at{at}", real=True) for at in together}
+            values = tuple((at, block.values[name, at]) for at in together)
+            block.statements.append(Load(self.pointer(block, placed.direct, 0), 0, values))
+        return block.values[name, offset]
 
     def _tabulated(self, block: Block, slot: Slot, component: int, number: int) -> Name:
         table = self._placement.tables[slot.operand]

@@ -10,11 +10,10 @@ from typing import NamedTuple
 
 from .form import EDGE, SHARED
 from .ir import PARTS, count_of
-from .plan import Allocate, EachTile, Free, Plan, launches_of
+from .plan import Allocate, EachTile, Free, Plan, Round, launches_of
 from .tiles import CUT, OVERHANG, cut_count, tile_arguments
 
 ALIGNMENT = 256
-DEFAULT_LIMIT = 256 << 20
 
 # Private copies of scattered outputs may take this share of the per-edge operands' memory,
 _PARTS_SHARE = 1 / 8
@@ -30,7 +29,12 @@ _FALLBACKS = ((False, _GOOD_TILE, _WORKERS_SHARE), (True, CUT, _WORKERS_SHARE), 
 
 
 class LimitError(ValueError):
-    pass
+    def __init__(self, limit: int, least: int) -> None:
+        super().__init__(limit, least)
+        self.limit, self.least = limit, least
+
+    def __str__(self) -> str:
+        return f"workspace_limit is {self.limit}; expected at least {self.least} bytes, the minimum for this call"
 
 
 class Block(NamedTuple):
@@ -63,28 +67,32 @@ class Arena:
         """The bytes that are written to it, if no row is long."""
         edges = self.counts[EDGE]
         sizes = zip(self.plan.buffers, self.blocks, strict=True)
-        return sum({"tile": b.row_bytes * edges, "cut": 0}.get(b.rows, block.size) for b, block in sizes)
+        return sum({"tile": b.row_bytes * edges, "cut": 0, "carry": 0}.get(b.rows, block.size) for b, block in sizes)
 
     @property
     def tiles(self) -> int:
         return -(-self.counts[EDGE] // self.tile)
 
-    def rounds(self) -> Iterator[tuple[range, dict[str, int]]]:
-        """Runs of the Plan's launches, in order, each with its integer arguments."""
+    def rounds(self) -> Iterator[Round]:
+        """All the Plan's launches, in order. There are only a few Rounds, however many tiles there are."""
         fixed = {count_of(index).text: count for index, count in self.counts.items()} | {PARTS.text: self.parts}
-        edges, overhang = self.counts[EDGE], OVERHANG * self.plan.walks
-        first = end = begin = 0
+        edges, tile, overhang = self.counts[EDGE], self.tile, OVERHANG * self.plan.walks
+        # Tiles are alike but for the first, which shares a Round with earlier launches, and those near the end.
+        alike = max(0, (edges - overhang - 1) // tile - 1)
+        runs = [(0, 1), (tile, alike), *((at, 1) for at in range((1 + alike) * tile, edges, tile))]
+
+        def made(launches: range, begin: int, repeats: int) -> Round:
+            return Round(launches, fixed | tile_arguments(self.counts, tile, begin, overhang), repeats)
+
+        first = end = 0
+        pending = runs[0]
         for step in self.plan.steps:
             start, end = end, end + len(launches_of(step))
-            if isinstance(step, EachTile):
-                for following in range(0, edges, self.tile):
-                    if following != begin:
-                        yield (
-                            range(first, end if following else start),
-                            fixed | tile_arguments(edges, self.tile, begin, overhang),
-                        )
-                        first, begin = start, following
-        yield range(first, end), fixed | tile_arguments(edges, self.tile, begin, overhang)
+            for run in runs if isinstance(step, EachTile) else ():
+                if run != pending and run[1]:
+                    yield made(range(first, end if run[0] else start), *pending)
+                    first, pending = start, run
+        yield made(range(first, end), *pending)
 
 
 def pack(blocks: Sequence[Block]) -> tuple[list[Block], int]:
@@ -116,7 +124,7 @@ def pack(blocks: Sequence[Block]) -> tuple[list[Block], int]:
 def _lay_out(plan: Plan, counts: Mapping[str, int], parts: int, workers: int, tile: int) -> Arena:
     edges = counts[EDGE]
     blocks: dict[str, Block] = {}
-    done = 0
+    done, carries = 0, 2 * (edges > tile)
     for step in plan.steps:
         done += len(launches_of(step))
         if isinstance(step, Allocate):
@@ -125,13 +133,14 @@ def _lay_out(plan: Plan, counts: Mapping[str, int], parts: int, workers: int, ti
                 "part": counts.get(step.index, 0) * parts,
                 "worker": workers,
                 "tile": min(edges, tile + OVERHANG * plan.walks),
-                "cut": cut_count(edges, min(tile, edges)),
+                "cut": cut_count(edges, min(tile, edges)) + carries,
+                "carry": carries,
             }
             blocks[step.name] = Block(step.name, rows[step.rows] * step.row_bytes, done, done)
         elif isinstance(step, Free):
             blocks[step.name] = blocks[step.name]._replace(end=done)
     placed, size = pack(list(blocks.values()))
-    return Arena(plan, tuple(placed), size, counts, parts, workers, tile)
+    return Arena(plan, tuple(placed), size + -size % 16, counts, parts, workers, tile)
 
 
 def _parts_to_try(plan: Plan, counts: Mapping[str, int]) -> list[int]:
@@ -142,9 +151,12 @@ def _parts_to_try(plan: Plan, counts: Mapping[str, int]) -> list[int]:
     return [1 << power for power in reversed(range(most.bit_length()))]
 
 
-def fit(plan_for: Callable[[bool], Plan], counts: Mapping[str, int], limit: int | None, threads: int) -> Arena:
+def fit(
+    plan_for: Callable[[bool], Plan], counts: Mapping[str, int], limit: int | None, threads: int, strict: bool = True
+) -> Arena:
     """The fastest layout within `limit` bytes. `plan_for(True)` is the lean Plan, with no node-sized buffers.
 
+    A limit that is not `strict` gives way if nothing fits it.
     The Plan, the parts and the tile decide the bits, so they are chosen with no regard to `threads`.
     """
     counts, unit = {**counts, SHARED: 1}, CUT if plan_for(False).walks else 1
@@ -167,10 +179,10 @@ def fit(plan_for: Callable[[bool], Plan], counts: Mapping[str, int], limit: int 
                 fewer = _lay_out(plan, counts, parts, threads, arena.tile)
                 arena = fewer if fewer.size <= arena.size else replace(arena, workers=threads)
             return replace(arena, lean=lean, wanted_parts=wanted_parts)
-    if limit == DEFAULT_LIMIT:
+    if not strict:
         # Only a product that mixes channels at its nodes, or 16-bit results, can need this much. Nobody asked to fail.
         return fit(plan_for, counts, min(least) + limit, threads)
-    raise LimitError(f"workspace_limit is {limit}; expected at least {min(least)} bytes, the minimum for this call")
+    raise LimitError(limit, min(least))
 
 
 def _longest_tile(lay_out: Callable[[int], Arena], tiles: range, limit: int) -> Arena:

@@ -4,22 +4,23 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from functools import lru_cache
+from contextlib import suppress
+from dataclasses import replace
 from itertools import product
 from typing import NamedTuple
 
-from .cache import lay_out
-from .call import Call
+from .arena import LimitError
+from .cache import hub_indices, lay_out
+from .call import Call, Scratch
 from .definitions import TYPES
 from .dtypes import STORED_SIZES
 from .form import EDGE
+from .memo import CALLS
 from .operation import Operation
 from .runtime import Allocator, Queue, Runtime, View
 from .storage import partial_name
 from .tuning import Tuning
 from .walk import MAX_COUNT, packed_places, packed_shapes
-
-_MOST_BATCHES = 512
 
 
 class Layout(NamedTuple):
@@ -52,8 +53,7 @@ class Batch:
         form, shapes = operation.form, ([layout.shape for layout in values], [layout.shape for layout in walk])
         operation.check(*shapes)
         self.shapes: list[tuple[int, ...]] = operation.result_shapes(*shapes)
-        self.size = 0
-        """Bytes of scratch."""
+        self.nbytes = 2048
         counts, layouts = operation.counts(*shapes), [*values, *map(dense, self.shapes)]
         self._batch = self.shapes[0][:-2]
         self.empty = not (counts[EDGE] and math.prod(self._batch))
@@ -65,7 +65,7 @@ class Batch:
         names = (*form.inputs, *map(partial_name, form.wanted))
         strides = {name: layout.strides[-2] for name, layout in zip(names, layouts, strict=True)}
         self._call = Call(runtime, operation.problem(dtype), counts, strides, operation.settings, capturing)
-        self.size = self._call.size
+        self.nbytes += self._call.nbytes
         places, itemsize = packed_places(operation.owners) | {TYPES: (len(walk) - 1, 0)}, STORED_SIZES[dtype]
         lookups = [places[name] for name in self._call.plan.lookups]
         self._lookups = [(at, 4 * row * walk[at].strides[-2] if row else 0) for at, row in lookups]
@@ -75,19 +75,20 @@ class Batch:
         self._runtime = runtime
 
     def run(
-        self, queue: Queue, values: Sequence[int], walk: Sequence[int], results: Sequence[int], scratch: int | None
+        self, queue: Queue, values: Sequence[int], walk: Sequence[int], results: Sequence[int], scratch: Scratch | None
     ) -> None:
-        """All are addresses. `scratch` has `size` bytes; if it is None, they are leased from the workspace manager."""
+        """All are addresses. With no `scratch`, the workspace manager lends some."""
         for address, size in zip(results, self._result_bytes, strict=True):
             self._runtime.expect_writes(address, size)
-        if scratch:
-            self._runtime.expect_writes(scratch, self.size)
+
+        def advised(size: int) -> int | None:
+            if address := scratch and scratch(size):
+                self._runtime.expect_writes(address, size)
+            return address
+
         first = [*values, *results, *[walk[at] + offset for at, offset in self._lookups]]
         for addresses in _members(first, self._batch, self._steps) if self._batch else (first,):
-            self._call.run(queue, addresses, scratch)
-
-
-_batches: dict[tuple[object, ...], Batch] = {}
+            self._call.run(queue, addresses, advised)
 
 
 def batch(
@@ -100,14 +101,13 @@ def batch(
 ) -> Batch:
     """A Batch, kept for the next call with these layouts."""
     key = operation, runtime, dtype, values, walk
-    if (found := _batches.get(key)) is None:
-        if len(_batches) >= _MOST_BATCHES:
-            _batches.clear()
-        found = _batches[key] = Batch(operation, runtime, dtype, values, walk, capturing)
+    found: Batch | None = CALLS.get(key)
+    if found is None:
+        found = Batch(operation, runtime, dtype, values, walk, capturing)
+        CALLS.put(key, found, found.nbytes)
     return found
 
 
-@lru_cache(maxsize=_MOST_BATCHES)
 def scratch_bytes(
     operation: Operation,
     tuning: Tuning,
@@ -116,13 +116,18 @@ def scratch_bytes(
     values: tuple[tuple[int, ...], ...],
     walk: tuple[tuple[int, ...], ...],
 ) -> int:
-    """The `size` of the Batch for dense arrays of these shapes, found with no device and no compilation."""
+    """The most scratch for dense arrays of these shapes and any graph, found with no device and no compilation."""
     shapes, counts = operation.result_shapes(values, walk), operation.counts(values, walk)
     if not (counts[EDGE] and math.prod(shapes[0][:-2])):
         return 0
     if _joins(operation):
         counts = _joined(shapes[0][:-2], counts[EDGE], [dense(shape) for shape in (*values, *shapes)])[1]
-    return lay_out(operation.problem(dtype), tuning, counts, operation.settings, workers)[1].size
+    problem, arena = lay_out(operation.problem(dtype), tuning, counts, operation.settings, workers)
+    if hub_indices(arena.plan, counts):
+        with suppress(LimitError):  # A call raises it, if its graph does have a hub.
+            with_hubs = lay_out(replace(problem, scatters=False), tuning, counts, operation.settings, workers)[1]
+            return max(arena.size, with_hubs.size)
+    return arena.size
 
 
 def _joins(operation: Operation) -> bool:

@@ -16,13 +16,10 @@ from .ir import Kernel
 from .jobs import Array, Domain, Job, Split
 from .plan import Allocate
 from .stages import Assignment
-from .storage import Storage, given, in_tile, in_workspace, partial_name
+from .storage import Storage, given, in_vectors, in_workspace, partial_name
 from .sweeps import Sweep, tabulated
 from .tables import Table
 from .tuning import Tuning
-
-# The slices of one shared partial take no more than this.
-_SLICES_BYTES = 8 << 20
 
 
 class Buffers:
@@ -52,7 +49,7 @@ class Buffers:
             # Each slice has two rows: see `jobs.add_to_slice`. Typed matrices are too large for that.
             self._copies[name] = 1
             if operand.index == SHARED and name not in typed:
-                affordable = _SLICES_BYTES // (2 * self._itemsize * max(operand.width, 1))
+                affordable = tuning.slices_bytes // (2 * self._itemsize * max(operand.width, 1))
                 slices = 1 if tuning.lean else max(1, min(tuning.slices, affordable))
                 self._copies[name] = 2 * slices
             self.partials[name] = result
@@ -88,7 +85,7 @@ class Buffers:
             if isinstance(first := definition.terms[0], Spline):
                 scalars = tuple(dict.fromkeys(term.spans[at].operand for term, at in form.active_sources(definition)))
                 width = 1 + (first.knots.degree + 1) * (1 + len(scalars))
-                basis = in_tile(Storage(f"{name}_basis{tag}", EDGE, width, ()), owner)
+                basis = in_vectors(f"{name}_basis{tag}", width, owner)
                 self.note([basis])
                 tables[name] = Table(definition, scalars, self._given(name, operand).places, basis)
             values[name] = self.scratch(f"{name}_tile{tag}", operand, owner)
@@ -106,7 +103,12 @@ class Buffers:
         for assignment in assignments:
             term, at, storages = assignment
             shared = isinstance(term, Mix) and not term.types and storages[1].index == SHARED
-            if shared and at == 0 and 4 * term.spans[0].channels >= self._domain.lanes(term.spans[2].channels):
+            if (
+                shared
+                and at == 0
+                and not stages.in_blocks(self._domain, assignment)
+                and 4 * term.spans[0].channels >= self._domain.lanes(term.spans[2].channels)
+            ):
                 (left, _, right), matrix = term.spans, Array(storages[1], term.spans[1])
                 if matrix not in self._transposes:
                     name = f"{matrix.storage.name}_turned{len(self._transposes)}"

@@ -7,21 +7,24 @@ import pickle
 import threading
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from functools import lru_cache, partial
+from functools import partial
 
 from . import disk
-from .arena import Arena, fit
+from .arena import Arena, LimitError, fit
 from .dtypes import computing_size
-from .form import Form
-from .ir import Kernel
+from .form import EDGE, Form
+from .ir import Kernel, flatten
+from .memo import FORMS_BYTES, Memo, memoized
 from .plan import Plan
 from .planner import make_plan
 from .runtime import Program, Runtime
-from .settings import Settings
+from .settings import DEFAULT_LIMIT, Settings
 from .sweeps import Groups, fuse
+from .tiles import OVERHANG
 from .tuning import Tuning
 
-_MOST_PROGRAMS = 256
+# A loaded program holds an engine or module beside its code.
+_LOADED_BYTES = 128 << 10
 
 
 @dataclass(frozen=True)
@@ -52,13 +55,13 @@ class NotCompiledError(RuntimeError):
         )
 
 
-@lru_cache(maxsize=4)
+@memoized(FORMS_BYTES // 4, lambda made: 512 * sum(1 for kernel in made[1] for _ in flatten(kernel.body)))
 def generate(problem: Problem, tuning: Tuning) -> tuple[Plan, list[Kernel]]:
     tuning = replace(tuning, atomics=problem.atomics, parts=tuning.parts * problem.scatters)
     return make_plan(problem.form(), problem.owners, tuning, problem.dtype, problem.groups)
 
 
-@lru_cache(maxsize=2 * _MOST_PROGRAMS)
+@memoized(FORMS_BYTES, lambda plan: 4096 * len(plan.launches))
 def plan(problem: Problem, tuning: Tuning, lean: bool) -> Plan:
     tuning = replace(tuning, lean=lean)
     stored = disk.cached(f"plan {problem} {tuning}", lambda: pickle.dumps(generate(problem, tuning)[0]))
@@ -70,10 +73,33 @@ def lay_out(
 ) -> tuple[Problem, Arena]:
     """The problem, settled for these sizes, and its scratch."""
     problem = problem.settled(settings, tuning, counts)
-    return problem, fit(partial(plan, problem, tuning), counts, settings.workspace_limit, workers)
+    plan_for, limit = partial(plan, problem, tuning), settings.workspace_limit
+    nodes = max((count for index, count in counts.items() if index != EDGE), default=0)
+    if settings.default_limit and nodes < tuning.packed_nodes:
+        packed = plan_for(False)
+        limit = sum(b.row_bytes * counts.get(b.index, 1) for b in packed.buffers if b.rows == "index")
+        limit += max(DEFAULT_LIMIT, tuning.tile_bytes if packed.longest_tile else 0)
+    try:
+        return problem, fit(plan_for, counts, limit, workers, not settings.default_limit)
+    except LimitError as error:
+        # The minimum that the error states has to do for any graph of this size.
+        if hub_indices(plan_for(False), counts):
+            try:
+                fit(partial(plan, replace(problem, scatters=False), tuning), counts, error.least, workers)
+            except LimitError as with_hubs:
+                raise LimitError(error.limit, with_hubs.least) from None
+        raise
 
 
-_programs: dict[tuple[Runtime, Problem, bool], Program] = {}
+def hub_indices(plan: Plan, counts: Mapping[str, int]) -> tuple[str, ...]:
+    """The indices whose long rows call for a Plan that does not scatter.
+
+    Only its owner can cut a long row into pieces. Added to edge by edge, it would lose digits in float32.
+    """
+    return plan.scattered if counts[EDGE] > OVERHANG and plan.dtype != "float64" else ()
+
+
+_programs = Memo[Program](FORMS_BYTES)
 _compiling = threading.Lock()
 
 if hasattr(os, "register_at_fork"):
@@ -91,14 +117,12 @@ def program(runtime: Runtime, problem: Problem, lean: bool, *, capturing: bool =
     if capturing:
         raise NotCompiledError
     with _compiling:
-        if key not in _programs:
+        if (found := _programs.get(key)) is None:
             tuning = replace(runtime.tuning, lean=lean)
             steps = plan(problem, runtime.tuning, lean)
             code = disk.cached(
                 f"code {problem} {tuning} {runtime.compiler()}",
                 lambda: runtime.compile(steps, generate(problem, tuning)[1]),
             )
-            _programs[key] = runtime.load(steps, code)
-            if len(_programs) > _MOST_PROGRAMS:
-                del _programs[next(iter(_programs))]
-        return _programs[key]
+            found = _programs.put(key, runtime.load(steps, code), len(code) + _LOADED_BYTES)
+        return found

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 from . import cache
-from .arena import LimitError
 from .form import EDGE
 from .lazy import lazy
 from .runtime import Queue, Runtime
@@ -14,6 +13,9 @@ from .settings import Settings
 from .tiles import OVERHANG
 from .walk import offsets_name
 from .workspace import MANAGER
+
+Scratch = Callable[[int], int | None]
+"""Gives the address of that many bytes of a framework's memory, or None if it has too few."""
 
 
 class Call:
@@ -34,28 +36,29 @@ class Call:
         self._limit = settings.workspace_limit and max(settings.workspace_limit, arena.size)
         fixed = {f"{name}_stride": stride for name, stride in strides.items()}
         fixed |= {block.name: block.offset for block in arena.blocks}
-        rounds = ((launches, fixed | arguments) for launches, arguments in arena.rounds())
+        rounds = [one._replace(arguments={**fixed, **one.arguments}) for one in arena.rounds()]
         self._launch = cache.program(runtime, problem, arena.lean, capturing=capturing).bind(rounds, arena.workers)
         self._runtime = runtime
         self._arguments = replace(problem, scatters=False), counts, strides, settings
-        watched = self.plan.scattered if counts[EDGE] > OVERHANG and problem.dtype != "float64" else ()
+        watched = cache.hub_indices(self.plan, counts)
         self._watched = [(self.plan.addresses.index(offsets_name(index)), counts[index]) for index in watched]
+        self.nbytes = 8192 + 1024 * sum(len(one.launches) for one in rounds)
+        """Roughly the host memory that it holds."""
 
     @lazy
     def _unscattered(self) -> Call:
-        try:
-            return Call(self._runtime, *self._arguments)
-        except LimitError:
-            return self
+        return Call(self._runtime, *self._arguments)
 
-    def run(self, queue: Queue, addresses: Sequence[int], scratch: int | None = None) -> None:
-        """Takes addresses: of the Plan's inputs, outputs and lookups, and of `size` bytes unless it leases them."""
+    def run(self, queue: Queue, addresses: Sequence[int], scratch: Scratch | None = None) -> None:
+        """Takes the addresses of the Plan's inputs, outputs and lookups. With no `scratch`, it leases some."""
         call = self
-        # Only its owner can cut a long row. Scattered to edge by edge, it would lose digits in float32.
         if self._watched and any(self._runtime.longest_row(addresses[at], n) > OVERHANG for at, n in self._watched):
             call = self._unscattered
-        if not call.size or (scratch is not None and call.size <= self.size):
-            call._launch([*addresses, scratch or 0])
+        if queue.capturing:
+            MANAGER.hold(queue, call)  # Its code may leave the cache, and has to stay loaded for every replay.
+        address = scratch(call.size) if scratch and call.size else None
+        if address is not None or not call.size:
+            call._launch([*addresses, address or 0])
             return
         lease = MANAGER.lease(queue, call.size, call._limit)
         try:

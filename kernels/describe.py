@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import importlib.util
+import math
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
 
@@ -12,7 +14,7 @@ from .cpu import emit as cpu_emit
 from .cpu.pool import available_cores
 from .cuda import emit as cuda_emit
 from .cuda import nvrtc
-from .ir import count_of, value_of
+from .cuda.geometry import geometry
 from .settings import Settings
 
 
@@ -21,7 +23,9 @@ class KernelReport:
     name: str
     source: str = field(repr=False)
     """LLVM IR or CUDA, complete in itself."""
+    launches: int | None = None
     warps: int | None = None
+    """These two are totals over all tiles."""
     registers: int | None = None
     spill_bytes: int | None = None
     stack_bytes: int | None = None
@@ -43,13 +47,18 @@ def describe(
         if target.rstrip("af") not in (known := nvrtc.architectures(cupy)):
             raise ValueError(f"target is {target!r}; expected 'cpu' or one that NVRTC knows: {', '.join(known)}")
         used = nvrtc.build(cupy, cuda_emit.emit(plan, kernels, constants), target)[1]
-    _, arguments = next(arena.rounds())
+    launches, warps = Counter[str](), Counter[str]()
+    for numbers, arguments, repeats in arena.rounds():
+        for launch in (plan.launches[number] for number in numbers):
+            if shape := geometry(launch, arguments, constants, plan.dtype):
+                launches[launch.name] += repeats
+                warps[launch.name] += repeats * math.prod(shape[0]) * shape[1] // 32
     reports = tuple(
         KernelReport(
             kernel.name,
             cuda_emit.emit(plan, [kernel], constants),
-            (arguments[count_of(kernel.index).text] if kernel.walks else value_of(kernel.tasks, arguments))
-            * kernel.columns,
+            launches[kernel.name],
+            warps[kernel.name],
             **(asdict(used[kernel.name]) if used else {}),
         )
         for kernel in kernels

@@ -209,6 +209,12 @@ class Form:
         """Whether TYPES has to be supplied."""
         return any(isinstance(t, Mix) and t.types for definition in self.definitions for t in definition.terms)
 
+    @property
+    def nbytes(self) -> int:
+        """Roughly the memory that it holds."""
+        parts = sum(len(o.segments) for o in self.operands) + sum(len(d.terms) for d in self.definitions)
+        return 512 * (parts + len(self.paths)) + 192 * sum(len(path.coefficients) for path in self.paths)
+
     def __str__(self) -> str:
         lines = [f"partials by {', '.join(self.wanted)} of {len(self.paths)} paths over"]
         lines += [f"  {o.name}[{o.index}], {o.width} wide" for o in self.operands]

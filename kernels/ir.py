@@ -1,13 +1,14 @@
 """The Kernel: loops and straight-line arithmetic on lanes, in no target's syntax.
 
-Integers are 64-bit and the same in all lanes. Reals have one value per lane.
+Integers are 64-bit and the same in all lanes. Reals have one value per lane. On a GPU, a kernel may instead give a
+task to one thread or to a whole block (see `Team`), and then each thread has integers of its own and one lane.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import cast
+from typing import NamedTuple, cast
 
 from .lazy import lazy
 
@@ -37,7 +38,8 @@ class Name(_Operators):
 class Op(_Operators):
     """Reals: add, sub, mul, fma, neg, floor, widen, narrow, and if_below(a, b, if a < b, otherwise).
 
-    Integers: add, sub, mul, div, min, max, select, and the tests lt, le, and.
+    Integers: add, sub, mul, div, min, max, select, and the tests lt, le, and. int32(a) is a, with a promise that it
+    fits 32 bits; a variable that starts as one keeps that promise.
     """
 
     kind: str
@@ -117,6 +119,8 @@ class Load:
     values: tuple[tuple[int, Name], ...]
     callable: bool = False
     """No other real is live, so a target may share one routine among such statements."""
+    once: bool = False
+    """Nothing reads these numbers again, so they need not displace others from L1."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -164,6 +168,21 @@ class Stream:
 
 
 @dataclass(frozen=True, slots=True)
+class Barrier:
+    """Waits for all threads of a block that shares a task."""
+
+
+@dataclass(frozen=True, slots=True)
+class Afresh:
+    """Has a GPU's compiler work out addresses again from here on. Kept from earlier, they would hold registers."""
+
+
+@dataclass(frozen=True, slots=True)
+class Return:
+    """Ends a GPU thread."""
+
+
+@dataclass(frozen=True, slots=True)
 class Comment:
     text: str
 
@@ -197,7 +216,8 @@ class Lanes:
     idle: Expr | None = None
 
 
-Statement = Let | Set | Pointer | Branch | Load | Store | StoreSums | Prefetch | Stream | Comment | For | If | Lanes
+_Access = Pointer | Branch | Load | Store | StoreSums | Prefetch | Stream
+Statement = Let | Set | _Access | Barrier | Afresh | Return | Comment | For | If | Lanes
 
 INTERLEAVED_AT_ONCE = 16
 """Up to this stride, a Load or Store of all offsets within the stride is cheaper than one of each."""
@@ -214,6 +234,14 @@ PARTS = Name("parts")
 ROW = Name("row")
 # Which set of lanes of a segment's channels.
 STEP = Name("step")
+# Which thread of a block that shares a task.
+THREAD = Name("thread")
+
+SHARED_MEMORY = "shared_memory"
+"""The buffer that the threads of such a block have in common."""
+
+VECTOR = 4
+"""A GPU thread moves up to this many neighbouring workspace numbers at once, if the first is at a multiple of it."""
 
 
 CUTS = "cuts"
@@ -225,11 +253,18 @@ def count_of(index: str) -> Name:
     return Name(f"{index}_count")
 
 
+def slots_for(index: str) -> Name:
+    """The parameter that holds how many of an index's rows a GPU expects in a tile. It loops if there are more."""
+    return Name(f"{index}_slots")
+
+
 def value_of(expr: Expr, arguments: Mapping[str, int]) -> int:
     """An integer that depends on a kernel's parameters alone."""
     if isinstance(expr, Op):
         first, second = (value_of(arg, arguments) for arg in expr.args)
-        return first // second if expr.kind == "div" else {"add": first + second, "mul": first * second}[expr.kind]
+        if expr.kind == "div":
+            return first // second
+        return {"add": first + second, "mul": first * second, "min": min(first, second)}[expr.kind]
     return arguments[expr.text] if isinstance(expr, Name) else cast(int, expr)
 
 
@@ -245,6 +280,22 @@ class Parameters:
     @lazy
     def names(self) -> tuple[str, ...]:
         return self.reads + self.writes + self.lookups + self.scalars
+
+
+class Team(NamedTuple):
+    """The GPU threads that run one column of one task."""
+
+    threads: int = 32
+    """One, a warp, or more, which are a block."""
+    shared_reals: int = 0
+    """The length of SHARED_MEMORY."""
+    gathers: bool = False
+    """Whether most of what it reads is also read by neighbouring tasks, which then do well to share an L1 cache."""
+    crowded: bool = False
+    """Whether it has more arrays than a backward pass, and so needs more registers for their addresses."""
+
+
+WARP = Team()
 
 
 @dataclass(frozen=True)
@@ -263,8 +314,7 @@ class Kernel:
     scatters: bool = False
     """Whether the rows have to be cut into exactly PARTS runs, each done in order."""
     own_tasks: Expr | None = None
-    crowded: bool = False
-    """Whether it has more arrays than a backward pass, and so needs more registers for their addresses."""
+    team: Team = WARP
 
     @property
     def tasks(self) -> Expr:
@@ -278,7 +328,7 @@ class Kernel:
         buffers: set[str] = set()
         lookups: set[str] = set()
         used = {count_of(self.index).text}
-        defined = {name.text for name in (TASK, COLUMN, COLUMN_END, PART, WORKER)}
+        defined = {name.text for name in (TASK, COLUMN, COLUMN_END, PART, WORKER, THREAD)} | {SHARED_MEMORY}
         for statement in flatten([If(self.tasks, self.body)]):
             if isinstance(statement, Let | For):
                 defined.add(statement.name.text)

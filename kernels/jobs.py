@@ -8,11 +8,30 @@ from typing import NamedTuple
 
 from .block import Block
 from .definitions import Span
-from .form import EDGE, SHARED
-from .ir import COLUMN, COLUMN_END, TASK, Expr, For, If, Kernel, Let, Lookup, Name, Statement, Store, count_of, op
-from .moves import runs_of
+from .form import EDGE
+from .ir import (
+    COLUMN,
+    COLUMN_END,
+    TASK,
+    WARP,
+    Afresh,
+    Expr,
+    For,
+    If,
+    Kernel,
+    Let,
+    Lookup,
+    Name,
+    Statement,
+    Store,
+    Team,
+    count_of,
+    op,
+    slots_for,
+)
+from .moves import in_columns, runs_of
 from .storage import Storage
-from .tiles import OWN_BEGIN, OWN_END, REACH, own_positions
+from .tiles import CUT, OWN_BEGIN, OWN_END, REACH, own_positions
 from .tuning import Tuning
 from .walk import lookup_name
 
@@ -28,6 +47,8 @@ class Job:
     count: int
     body: Sequence[Statement]
     work: int
+    writes: tuple[str, ...] = ()
+    """Buffers that it writes beside its target."""
 
 
 class Array(NamedTuple):
@@ -40,18 +61,23 @@ class Array(NamedTuple):
 def add_to_slice(block: Block, target: Array, at: Expr, values: Sequence[tuple[int, Expr]], width: int) -> None:
     """Adds to the task's slice of a shared partial: `width` sums, and then what rounding has taken from each."""
     pointer = block.pointer(target.storage.name, TASK * (2 * width) + at + target.span.offset)
+    add_compensated(block, pointer, 1, values, width)
+
+
+def add_compensated(block: Block, pointer: str, stride: int, values: Sequence[tuple[int, Expr]], width: int) -> None:
     for offset, value in values:
-        total, lost = block.load(pointer, 1, [offset, width + offset])
+        total, lost = block.load(pointer, stride, [offset, width + offset])
         term = block.compute("add", value, lost)
         new = block.compute("add", total, term)
-        block.statements.append(Store(pointer, 1, ((offset, new), (width + offset, term - (new - total)))))
+        block.statements.append(Store(pointer, stride, ((offset, new), (width + offset, term - (new - total)))))
 
 
 class Split(NamedTuple):
-    """How rows are shared among tasks: in runs of `rows`, or in `slices` runs however many there are."""
+    """How rows are shared among tasks: in runs of `rows`, or in at most `slices` runs however many there are."""
 
     rows: int = 0
     slices: int = 0
+    team: Team = WARP
 
 
 @dataclass(frozen=True)
@@ -81,22 +107,30 @@ class Domain:
         index = REACH if self.index == EDGE else self.index
         body: list[Statement] = own_positions(self.owner) if self.index == EDGE else []
         begin, end = (OWN_BEGIN, OWN_END) if self.index == EDGE else (0, count_of(index))
-        if split.slices:
-            low, high = (op("div", (end - begin) * task, split.slices) + begin for task in (TASK, TASK + 1))
-        else:
-            low, high = TASK * split.rows + begin, op("min", LOW + split.rows, end)
         loops: list[Statement] = []
         columns = 0
         for job in jobs:
-            loops.append(For(JOB, op("max", COLUMN - columns, 0), op("min", COLUMN_END - columns, job.count), job.body))
+            if self.tuning.warps:
+                loops.append(in_columns(columns, job.count, [Let(JOB, op("int32", COLUMN - columns)), *job.body]))
+            else:
+                own = op("max", COLUMN - columns, 0), op("min", COLUMN_END - columns, job.count)
+                loops.append(For(JOB, *own, job.body))
             columns += job.count
-        body += [Let(LOW, low), Let(HIGH, high), If(op("lt", LOW, HIGH), loops)]
-        tasks = split.slices or runs_of(count_of(index), split.rows)
-        return Kernel(name, index, columns, body, writes, sum(job.work for job in jobs), own_tasks=tasks)
-
-    @property
-    def shared(self) -> Domain:
-        return Domain(SHARED, self.owner, self.tuning, self.itemsize)
+        slots = self.index == EDGE and self.tuning.warps
+        tasks = split.slices or runs_of(slots_for(index) if slots else count_of(index), split.rows)
+        high = Let(HIGH, op("int32", op("min", LOW + split.rows, end)))
+        if split.slices:
+            tasks = op("min", runs_of(slots_for(index), CUT), tasks) if slots else tasks
+            bounds = (op("int32", op("div", (end - begin) * task, tasks) + begin) for task in (TASK, TASK + 1))
+            body += [*map(Let, (LOW, HIGH), bounds), If(op("lt", LOW, HIGH), loops)]
+        elif slots:
+            first = Name("first")
+            inside = [Afresh(), Let(LOW, op("int32", first)), high, *loops]
+            body.append(For(first, TASK * split.rows + begin, end, inside, op("mul", tasks, split.rows)))
+        else:
+            body += [Let(LOW, op("int32", TASK * split.rows + begin)), high, If(op("lt", LOW, HIGH), loops)]
+        work = sum(job.work for job in jobs)
+        return Kernel(name, index, columns, body, writes, work, own_tasks=tasks, team=split.team)
 
 
 @dataclass(frozen=True)

@@ -9,11 +9,29 @@ from .access import GroupMemory, memories
 from .arithmetic import PassBuilder
 from .cuts import choose_targets
 from .form import EDGE
-from .ir import COLUMN, COLUMN_END, ROW, STEP, TASK, Expr, For, If, Kernel, Let, Lookup, Name, Set, Statement, op
+from .ir import (
+    COLUMN,
+    COLUMN_END,
+    ROW,
+    STEP,
+    TASK,
+    Afresh,
+    Expr,
+    For,
+    If,
+    Kernel,
+    Let,
+    Lookup,
+    Name,
+    Set,
+    Statement,
+    Team,
+    op,
+)
 from .moves import each_step, in_columns, move, move_in, move_out, on_lanes
 from .placement import Placement
 from .schedule import Group, Pass, Schedule, slots_of
-from .tiles import BEGIN, END, POSITION, TILE, TILE_BEGIN, on_piece
+from .tiles import BEGIN, END, POSITION, TILE, TILE_BEGIN, on_piece, pieces_of_slot, tile_slots
 from .walk import lookup_name
 
 FIRST, LAST = Name("first"), Name("last")
@@ -26,22 +44,27 @@ def contraction(plan: Schedule, placement: Placement) -> Kernel:
     body = _on_warps(plan, placement) if plan.tuning.warps else _on_cores(plan, placement)
     if walks:
         body = on_piece(plan.owner, [*choose_targets(plan, partials), *body])
+        body = pieces_of_slot(plan.owner, body) if plan.tuning.warps else body
     else:
         body = [Let(ROW, TILE_BEGIN + TASK), Let(BEGIN, ROW), Let(END, ROW + 1), *body]
     placed = [*placement.inputs.values(), *partials]
     writes = {p.direct.name for p in placed if p.staged}
     writes |= {storage.name for p in partials for storage in (p.sink, p.target, p.cuts) if storage}
+    varying = [p.operand for p in placed if not plan.stationary(p.operand.name)]
+    streamed = sum(operand.width for operand in varying if operand.index == EDGE)
+    gathered = sum(operand.width for operand in varying if operand.index != EDGE)
+    tabulated = sum(2 * plan.form[name].width for name in placement.tables)
     return Kernel(
         f"partials_{'_'.join(plan.form.wanted)}",
         plan.owner if walks else TILE,
         plan.total_columns,
         body,
         frozenset(writes),
-        work=sum(p.operand.width for p in placed if not plan.stationary(p.operand.name))
-        + sum(2 * plan.form[name].width for name in placement.tables),
+        work=streamed + gathered + tabulated,
         walks=walks,
         scatters=placement.scatters,
-        crowded=len(placed) + 2 * len(placement.tables) > 7,
+        own_tasks=tile_slots(plan.owner) if walks and plan.tuning.warps else None,
+        team=Team(gathers=gathered + tabulated > streamed, crowded=len(placed) + len(placement.tables) > 7),
     )
 
 
@@ -66,8 +89,8 @@ def _warp_pass(plan: Schedule, placement: Placement, group: Group, memory: Group
     before, each = builder.before.statements, builder.each.statements
     for index in _varying(plan, pieces):
         upcoming = Name(f"next_{index}")
-        before.append(Let(upcoming, prefetch.row_at(plan, index, BEGIN), mutable=True))
-        each += [Let(Name(index), upcoming), Set(upcoming, prefetch.row_at(plan, index, POSITION + 1))]
+        before.append(Let(upcoming, op("int32", prefetch.row_at(plan, index, BEGIN)), mutable=True))
+        each += [Let(Name(index), upcoming), Set(upcoming, prefetch.row_at(plan, index, POSITION, 1))]
     ahead: Sequence[Statement] = []
     if plan.owner != EDGE:
         # Each edge's own numbers come from DRAM, so their loads lead the loop.
@@ -83,7 +106,7 @@ def _warp_pass(plan: Schedule, placement: Placement, group: Group, memory: Group
     each += ahead[:1]
     builder.build(pieces)
     loop = For(POSITION, BEGIN, END, [*each, *ahead[1:]])
-    return on_lanes(group.channels, group.lanes, [*before, loop, *builder.after.statements])
+    return on_lanes(group.channels, group.lanes, [Afresh(), *before, loop, *builder.after.statements])
 
 
 def _on_cores(plan: Schedule, placement: Placement) -> list[Statement]:

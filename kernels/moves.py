@@ -27,6 +27,7 @@ from .ir import (
     Store,
     count_of,
     op,
+    slots_for,
 )
 from .placement import Placed
 from .schedule import Schedule
@@ -91,9 +92,8 @@ def move(
     elif copies:
         body, totals = summed(0)
     body.append(Pointer("target", storage.name, STEP * place.step + storage.row(row)))
-    body.append(
-        Store("target", place.lane, tuple((place.at(c), total) for c, total in enumerate(totals)), callable=True)
-    )
+    for stride, run in place.moves(components):
+        body.append(Store("target", stride, tuple((place.at(c), totals[c]) for c in run), callable=True))
     return Lanes(lanes, None, each_step(plan, channels, [body], [body]))
 
 
@@ -146,15 +146,18 @@ def finish_edges(plan: Schedule, partials: Sequence[Placed], arrays: Sequence[St
         body = [If(test, statements) for test, statements in ((own, body), (dropped, zeros)) if statements]
     if not body:
         return None
-    run, first = 1 if plan.tuning.warps else _POSITIONS_PER_TASK, Name("first")
-    statements = [
-        *own_positions(plan.owner),
-        Let(first, TASK * run + TILE_BEGIN),
-        For(POSITION, first, op("min", first + run, TILE_BEGIN + count_of(REACH)), [Let(ROW, row), *body]),
-    ]
+    tasks: Expr
+    first, end, body = Name("first"), TILE_BEGIN + count_of(REACH), [Let(ROW, row), *body]
+    if plan.tuning.warps:
+        run, tasks = 1, slots_for(REACH)
+        loop = For(POSITION, first, end, body, step=tasks)
+    else:
+        run, tasks = _POSITIONS_PER_TASK, runs_of(count_of(REACH), _POSITIONS_PER_TASK)
+        loop = For(POSITION, first, op("min", first + run, end), body)
+    statements = [*own_positions(plan.owner), Let(first, TASK * run + TILE_BEGIN), loop]
     work = sum(placed.direct.width for placed in partials if placed.copied)
     writes = frozenset(storage.name for storage in (*arrays, *(placed.array for placed in partials)))
-    return Kernel("finish_edge", REACH, 1, statements, writes, work, own_tasks=runs_of(count_of(REACH), run))
+    return Kernel("finish_edge", REACH, 1, statements, writes, work, own_tasks=tasks)
 
 
 def runs_of(rows: Name, length: int) -> Expr:

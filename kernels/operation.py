@@ -9,7 +9,6 @@ import hashlib
 import reprlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import lru_cache
 from typing import Any, NamedTuple
 
 from . import text
@@ -17,6 +16,7 @@ from .cache import Problem
 from .definitions import TYPES
 from .form import EDGE, SHARED, Form, direction_name, jvp, partials, vjp
 from .lazy import lazy
+from .memo import FORMS_BYTES, memoized
 from .settings import Settings
 from .split import split
 from .walk import packed_shapes
@@ -156,7 +156,7 @@ def terms(form: Form, given: Sequence[str], owners: tuple[str, ...], settings: S
         yield Term(operation, tuple(map(given.index, part.inputs)), tuple(map(form.wanted.index, part.wanted)))
 
 
-@lru_cache(maxsize=1024)
+@memoized(FORMS_BYTES, lambda operation: operation.form.nbytes)
 def parse(source: str) -> Operation:
     try:
         content = text.decode(source)

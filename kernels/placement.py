@@ -9,8 +9,11 @@ from dataclasses import dataclass, replace
 from .form import EDGE, Operand
 from .plan import Rows
 from .schedule import Schedule
-from .storage import Storage, in_tile, packed, partial_name
+from .storage import Storage, in_tile, in_vectors, packed, partial_name
 from .tables import Table
+
+# One thread copies a whole row.
+_COPIED_WIDTHS = range(3, 65)
 
 
 @dataclass(frozen=True)
@@ -84,13 +87,17 @@ def _users(plan: Schedule, operand: Operand) -> list[int]:
 
 def _input(plan: Schedule, operand: Operand, array: Storage, tag: str) -> Placed:
     copies = [min(users, 1) for users in _users(plan, operand)]
-    direct = array
+    direct, may_copy = array, plan.tuning.warps and not plan.tuning.lean and not array.scratch
     if operand.strided and operand.index == plan.owner:
         if not plan.tuning.warps:
             direct = packed(f"{operand.name}_stage{tag}", operand, copies, plan.tuning, plan.itemsize, "worker")
     elif operand.strided and operand.index != EDGE and not plan.tuning.lean:
         # Each row is read once for every edge that uses it, so it pays to rearrange it first.
-        direct = packed(f"{operand.name}_packed{tag}", operand, copies, plan.tuning, plan.itemsize, "index")
+        name = f"{operand.name}_packed{tag}"
+        direct = packed(name, operand, copies, plan.tuning, plan.itemsize, "index", runs=plan.tuning.warps)
+    elif operand.broadcast and operand.index == EDGE != plan.owner and operand.width in _COPIED_WIDTHS and may_copy:
+        # Every warp of a node reads these rows. The caller's need not be aligned, and would take a load a number.
+        direct = in_vectors(f"{operand.name}_packed{tag}", operand.width, plan.owner)
     return Placed(operand, array, direct)
 
 

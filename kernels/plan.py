@@ -5,18 +5,19 @@ It holds no sizes and no code. `arena` turns it into offsets once a call has sup
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from .definitions import TYPES
 from .dtypes import is_half
-from .ir import Expr, Parameters
+from .ir import WARP, Expr, Parameters, Team
 from .lazy import lazy
 from .walk import array_lengths
 
-Rows = Literal["index", "part", "worker", "tile", "cut"]
-"""A row for each row of an index; that for each private copy; or one for each thread, position or cut."""
+Rows = Literal["index", "part", "worker", "tile", "cut", "carry"]
+"""A row for each row of an index; that for each private copy; one for each thread, position or cut; or the two
+that carry a long row's rounding error from tile to tile."""
 
 WORKSPACE = "workspace"
 """The one pointer to a call's scratch. Each buffer's argument is its offset from there."""
@@ -47,6 +48,7 @@ class Launch:
     walks: bool
     scatters: bool
     tasks: Expr
+    team: Team = WARP
 
 
 @dataclass(frozen=True)
@@ -57,6 +59,14 @@ class EachTile:
 
 
 Step = Allocate | Free | Launch | EachTile
+
+
+class Round(NamedTuple):
+    """Some of a Plan's launches, with their integer arguments. Each repeat is one tile further on."""
+
+    launches: range
+    arguments: Mapping[str, int]
+    repeats: int
 
 
 @dataclass(frozen=True)

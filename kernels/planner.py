@@ -12,7 +12,7 @@ from .cuts import add_cuts, clear_cuts
 from .definitions import Definition, Span, Spline, Spread
 from .dtypes import computing_size
 from .form import EDGE, SHARED, Form
-from .ir import Kernel
+from .ir import Kernel, Team
 from .jobs import Domain
 from .loops import contraction
 from .moves import finish, finish_edges, prepare
@@ -72,7 +72,7 @@ class _Planner:
         new = [replace(k, name=f"{k.name}_{n}") for n, k in enumerate(filter(None, kernels), len(self.kernels))]
         self.kernels += new
         return tuple(
-            Launch(k.name, k.index, k.columns, k.parameters, k.work, k.walks, k.scatters, k.tasks) for k in new
+            Launch(k.name, k.index, k.columns, k.parameters, k.work, k.walks, k.scatters, k.tasks, k.team) for k in new
         )
 
     def _compute(self, names: Iterable[str]) -> None:
@@ -143,6 +143,8 @@ class _Planner:
         tile: list[Kernel | None] = []
         for definition in form.definitions:
             tile += self._in_tile(domain, form, definition, False, values, partials, tables, inline)
+        if short := [(p.direct, p.array, p.operand.width) for p in _by(EDGE, inputs) if p.copied]:
+            tile.append(stages.short_rows("pack_edge", domain, short))
         if plan.groups:
             tile += [clear_cuts(plan, outputs), contraction(plan, placement), add_cuts(plan, outputs)]
         tile.append(finish_edges(plan, _by(EDGE, outputs), buffers.edge_results(form)))
@@ -175,7 +177,9 @@ class _Planner:
         if not back:
             scalars = {span.operand for term in table.terms for span in term.spans[2:]} & form.read
             jobs = splines.basis(domain, table, {scalar: values[scalar] for scalar in sorted(scalars)}, needed)
-            yield domain.kernel(f"basis_{name}", rows, list(jobs), frozenset([table.basis.name]))
+            yield domain.kernel(
+                f"basis_{name}", stages.copied_rows(domain, Team(1)), list(jobs), frozenset([table.basis.name])
+            )
             if needed and name not in inline:
                 jobs = splines.value(domain, table, values[name])
                 yield domain.kernel(title, rows, list(jobs), frozenset([values[name].name]))

@@ -16,9 +16,9 @@ from .walk import lookup_name
 _LINE_BYTES = 64
 
 
-def row_at(plan: Schedule, index: str, position: Expr) -> Expr:
-    """The row of `index` at a position that may lie past the last edge."""
-    position = op("min", position, count_of(EDGE) - 1)
+def row_at(plan: Schedule, index: str, position: Expr, ahead: int = 0) -> Expr:
+    """The row of `index` so many edges after a position, or that of the last edge."""
+    position = op("int32", op("min", position, op("int32", count_of(EDGE) - (1 + ahead))) + ahead)
     return position if index == plan.owner else Lookup(lookup_name(plan.owner, index), position)
 
 
@@ -34,7 +34,7 @@ def same_columns(plan: Schedule, placement: Placement, memory: GroupMemory, piec
     """Prefetch the per-edge numbers that this pass will itself use a few edges on."""
     block = Block("ahead")
     row = Name("edge_ahead")
-    block.statements.append(Let(row, row_at(plan, EDGE, position + plan.tuning.prefetch)))
+    block.statements.append(Let(row, row_at(plan, EDGE, position, plan.tuning.prefetch)))
     # A warp's stores cover whole sectors and fetch nothing; a core's fetch their line first.
     for placed, segment in _vectors(placement, pieces, partials=not plan.tuning.warps):
         if placed.operand.index == EDGE:

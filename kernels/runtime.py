@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from .ir import Kernel
-from .plan import Plan
+from .plan import Plan, Round
 from .tuning import Tuning
 
 
@@ -23,8 +23,6 @@ Allocator = Callable[[int], View]
 
 Launcher = Callable[[Sequence[int]], None]
 """Runs a Plan, given the values of its `addresses`."""
-
-Rounds = Iterable[tuple[range, Mapping[str, int]]]
 
 
 class Mark(Protocol):
@@ -64,7 +62,7 @@ class Queue(Protocol):
 class Program(Protocol):
     """A Plan's code, loaded on one device."""
 
-    def bind(self, rounds: Rounds, workers: int) -> Launcher:
+    def bind(self, rounds: Iterable[Round], workers: int) -> Launcher:
         """Fix every argument but the addresses."""
 
 

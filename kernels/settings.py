@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 from .cpu.pool import MAX_THREADS
 from .text import whole
 
+DEFAULT_LIMIT = 256 << 20
+
 
 class Settings(NamedTuple):
     """Exported programs hold these by name, so a new one needs a default that changes nothing."""
@@ -15,10 +17,18 @@ class Settings(NamedTuple):
     threads: int | None
     deterministic: bool = True
     fusion_limit: int | None = None
+    strict: bool = False
+    """Whether a workspace limit that equals the default was asked for."""
+
+    @property
+    def default_limit(self) -> bool:
+        """Whether the limit may give way."""
+        return self.workspace_limit == DEFAULT_LIMIT and not self.strict
 
     @classmethod
     def from_json(cls, content: Any) -> Settings:
         given = cls(**content)
         counts = given.workspace_limit, given.threads, given.fusion_limit
         limit, threads, fusion_limit = (None if value is None else whole(value) for value in counts)
-        return cls(limit, threads and min(threads, MAX_THREADS), bool(given.deterministic), fusion_limit)
+        threads = threads and min(threads, MAX_THREADS)
+        return cls(limit, threads, bool(given.deterministic), fusion_limit, bool(given.strict))

@@ -15,11 +15,11 @@ _ROW = Name("spline_row")
 
 
 def basis(domain: Domain, table: Table, scalars: Mapping[str, Storage], with_value: bool) -> Iterator[Job]:
-    block, lanes = Block("t"), domain.lanes(1)
+    block = Block("t")
     values = {name: block.load(_pointer(domain, block, storage), 0, [0])[0] for name, storage in scalars.items()}
     row = table.basis_row(block, values, with_value)
     block.statements.append(Store(_pointer(domain, block, table.basis), 1, tuple(enumerate(row))))
-    yield Job(1, [For(_ROW, LOW, HIGH, [Lanes(lanes, 1 if lanes > 1 else None, block.statements)])], 20 * len(row))
+    yield Job(1, [For(_ROW, LOW, HIGH, [Lanes(1, None, block.statements)])], 20 * len(row))
 
 
 def value(domain: Domain, table: Table, target: Storage) -> Iterator[Job]:

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 
 from .block import Block
-from .definitions import Spread
+from .cuts import add_with_carry
+from .definitions import Span, Spread
 from .ir import STEP, Expr, For, If, Lanes, Let, Lookup, Name, Set, Statement, Store, StoreSums, op
 from .jobs import HIGH, JOB, LOW, Array, Domain, Job, add_to_slice
-from .tiles import OWN_BEGIN, OWN_END
+from .storage import Storage
+from .tiles import OWN_BEGIN, OWN_END, carry_rows
 from .walk import offsets_name
 
 _STEPS_PER_JOB = 8
@@ -39,7 +42,7 @@ def add_up(domain: Domain, target: Array, source: Array, width: int) -> Iterator
     yield _in_steps(domain, target, 1, step, lambda body: If(op("lt", LOW, HIGH), body))
 
 
-def add_by_owner(domain: Domain, target: Array, source: Array, components: int) -> Iterator[Job]:
+def add_by_owner(domain: Domain, target: Array, source: Array, components: int, carry: Storage) -> Iterator[Job]:
     """Adds edges' rows to their owner's. Of one owner's positions in the tile, the first does it for all."""
     owner = domain.index_at(domain.owner, _ROW)
     offsets = offsets_name(domain.owner)
@@ -47,11 +50,22 @@ def add_by_owner(domain: Domain, target: Array, source: Array, components: int) 
     leads = op("le", _ROW, op("max", Lookup(offsets, owner), OWN_BEGIN))
 
     def step(lanes: int) -> list[Statement]:
-        block, totals = _summed(domain, source, components, lanes, bounds)
-        _store(domain, block, target, _ROW, STEP * lanes, totals, True)
-        return block.statements
+        block, totals = _wide_sums(domain, source, components, lanes, bounds)
+        span, pointer = target.span, _pointer(domain, block, target, _ROW, STEP * lanes, 0)
+        sums = [(c * span.component_stride, c * span.channels, total) for c, total in enumerate(totals)]
+        places = [(test, STEP * lanes + carry.row(row)) for test, row in carry_rows(domain.owner, owner, *bounds)]
+        return [*block.statements, *add_with_carry(pointer, span.channel_stride, sums, carry.name, places)]
 
-    yield _in_steps(domain, target, components, step, lambda body: For(_ROW, LOW, HIGH, [If(leads, body)]))
+    job = _in_steps(domain, target, components, step, lambda body: For(_ROW, LOW, HIGH, [If(leads, body)]))
+    yield replace(job, writes=(carry.name,))
+
+
+def copy_row(domain: Domain, target: Storage, source: Storage, width: int) -> Job:
+    """With one lane."""
+    block, span = Block("t"), Span(source.name)
+    values = _load(domain, block, Array(source, span), _ROW, 0, width)
+    _store(domain, block, Array(target, span), _ROW, 0, values, False)
+    return Job(1, [For(_ROW, LOW, HIGH, [Lanes(1, None, block.statements)])], width)
 
 
 def add_slices(domain: Domain, target: Array, source: Array, slices: int, slice_stride: int) -> Iterator[Job]:
@@ -131,6 +145,13 @@ def _in_steps(
 def _summed(
     domain: Domain, source: Array, components: int, lanes: int, bounds: tuple[Expr, Expr], source_at: Expr = 0
 ) -> tuple[Block, list[Expr]]:
+    block, totals = _wide_sums(domain, source, components, lanes, bounds, source_at)
+    return block, [op("narrow", total) for total in totals]
+
+
+def _wide_sums(
+    domain: Domain, source: Array, components: int, lanes: int, bounds: tuple[Expr, Expr], source_at: Expr = 0
+) -> tuple[Block, list[Name]]:
     """One step of a sum over rows, in order and in float64."""
     outer, block = Block("o"), Block("t")
     totals = [Name(f"total{c}", real=True, wide=True) for c in range(components)]
@@ -138,7 +159,7 @@ def _summed(
     block.statements += [Set(total, total + op("widen", value)) for total, value in zip(totals, values, strict=True)]
     outer.statements += [Let(total, op("widen", 0.0), mutable=True) for total in totals]
     outer.statements.append(For(_OTHER, *bounds, block.statements))
-    return outer, [op("narrow", total) for total in totals]
+    return outer, totals
 
 
 def _pointer(domain: Domain, block: Block, array: Array, row: Expr, channel: Expr, at: Expr) -> str:

@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from itertools import count
 from typing import NamedTuple
 
-from . import mixes, spreads
+from . import block_products, mixes, spreads
 from .definitions import Mix, Span, Spread
 from .form import EDGE, SHARED, Form
-from .ir import For, Kernel, Pointer, Statement, Stream
+from .ir import WARP, For, Kernel, Pointer, Statement, Stream, Team
 from .jobs import JOB, LOW, Array, Domain, Job, Split
 from .storage import Storage, in_workspace
 
 _COPIED_ROWS = 16
+_LEAST_SIDE = 16
 # A core makes rows of these sizes in its cache, and streams them out.
 _STREAMED_BYTES = range(4 << 10, 256 << 10)
 
@@ -48,6 +50,7 @@ class Stages:
     """How many each buffer of a shared operand's partial has."""
     note: Callable[[Iterable[Storage]], None]
     """Adds buffers to the workspace."""
+    _numbers: Iterator[int] = field(default_factory=count)
 
     def kernels(self, name: str, domain: Domain, assignments: Sequence[Assignment]) -> Iterator[Kernel]:
         """No two jobs of a kernel write the same number, so a span that several terms reach may take several."""
@@ -60,7 +63,8 @@ class Stages:
         groups: dict[object, list[Assignment]] = {}
         for number, assignment in enumerate(assignments):
             term, at, _ = assignment
-            summable = (assignment.target, at, term.length(at), term.types) if isinstance(term, Mix) else number
+            summable: object = (assignment.target, at, term.length(at), term.types) if isinstance(term, Mix) else number
+            summable = summable, in_blocks(domain, assignment)
             groups.setdefault(summable, []).append(assignment)
         # A buffer that the spans fill is written once. Any other starts as zeros.
         sizes: dict[Storage, dict[Span, int]] = {}
@@ -89,7 +93,8 @@ class Stages:
             chosen[1].append(first)
             chosen[2].extend(jobs)
         for split, taken, jobs_of_round in rounds:
-            yield domain.kernel(name, split, jobs_of_round, frozenset(one.target.storage.name for one in taken))
+            writes = frozenset(one.target.storage.name for one in taken).union(*(job.writes for job in jobs_of_round))
+            yield domain.kernel(name, split, jobs_of_round, writes)
 
     def _streamed(self, domain: Domain, assignments: Sequence[Assignment]) -> list[Assignment]:
         """Those by matrices, if they fill the caller's rows, once each. Such rows are most of a call's traffic."""
@@ -144,9 +149,14 @@ class Stages:
             if target.storage.index == SHARED:
                 return sliced, spreads.add_up(domain, target, source, width)
             if gathers:
-                return copied_rows(domain), spreads.add_by_owner(domain, target, source, term.components)
+                size, name = group[0].size, f"{target.storage.name}_carry{next(self._numbers)}"
+                self.note([carry := Storage(name, EDGE, size, (), "carry")])
+                return copied_rows(domain), spreads.add_by_owner(domain, target, source, term.components, carry)
             return copied_rows(domain), spreads.copy(domain, target, source, term.components, add)
         products = [self._product(assignment) for assignment in group]
+        if in_blocks(domain, group[0]):
+            split = sliced if at == 1 else Split(block_products.ROWS)
+            return split._replace(team=block_products.TEAM), block_products.jobs(domain, products, at, add, width)
         blocked = products[0].shared or (term.types and not domain.tuning.warps)
         rows = Split(domain.tuning.task_rows if blocked else 1)
         if at != 1:
@@ -167,8 +177,21 @@ def _is_copy(term: Mix | Spread) -> bool:
     return isinstance(term, Spread) and term.pattern == "same"
 
 
-def copied_rows(domain: Domain) -> Split:
-    return Split(1 if domain.tuning.warps else _COPIED_ROWS)
+def in_blocks(domain: Domain, assignment: Assignment) -> bool:
+    """Whether it is a product with a shared matrix that is large enough for a GPU's shared memory to pay."""
+    term, _, storages = assignment
+    shared = isinstance(term, Mix) and not term.types and storages[1].index == SHARED
+    return shared and domain.tuning.warps and min(term.spans[0].channels, term.spans[2].channels) >= _LEAST_SIDE
+
+
+def copied_rows(domain: Domain, team: Team = WARP) -> Split:
+    return Split(1 if domain.tuning.warps else _COPIED_ROWS, team=team)
+
+
+def short_rows(name: str, domain: Domain, moves: Sequence[tuple[Storage, Storage, int]]) -> Kernel:
+    """As `copy`, with a GPU thread for each row."""
+    jobs = [spreads.copy_row(domain, *move) for move in moves]
+    return domain.kernel(name, copied_rows(domain, Team(1)), jobs, frozenset(target.name for target, _, _ in moves))
 
 
 def clear(domain: Domain, buffers: Sequence[tuple[Storage, int]]) -> Kernel:

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from .form import EDGE, SHARED, Operand, Segment
-from .ir import PART, WORKER, Expr, Name, count_of, op
+from .ir import PART, VECTOR, WORKER, Expr, Name, count_of, op
 from .plan import Rows
 from .tiles import POSITION, TILE_BEGIN
 from .tuning import Tuning
@@ -20,9 +20,19 @@ class Place:
     step: int
     lane: int
     component: int
+    vectors: tuple[range, ...] = ()
+    """Runs of components that lie side by side for each lane, so that a GPU thread loads a run at once."""
 
     def at(self, component: int) -> int:
-        return self.offset + component * self.component
+        run = self.run(component)
+        return self.offset + run.start * self.component + component - run.start
+
+    def run(self, component: int) -> range:
+        return next((run for run in self.vectors if component in run), range(component, component + 1))
+
+    def moves(self, components: int) -> list[tuple[int, range]]:
+        """The lanes' stride and the components of each Load or Store that moves them all."""
+        return [(len(run), run) for run in self.vectors] or [(self.lane, range(components))]
 
 
 @dataclass(frozen=True)
@@ -49,7 +59,7 @@ class Storage:
             case "worker":
                 row = WORKER
             case "tile":
-                row = op("sub", row if self.index == EDGE else position, TILE_BEGIN)
+                row = op("int32", op("sub", row if self.index == EDGE else position, TILE_BEGIN))
             case "part":
                 row = op("add", count_of(self.index) * part, row)
         return op("mul", row, self.width)
@@ -74,8 +84,13 @@ def given(name: str, operand: Operand, tuning: Tuning, itemsize: int) -> Storage
     return Storage(name, operand.index, operand.width, tuple(places))
 
 
-def packed(name: str, operand: Operand, copies: Sequence[int], tuning: Tuning, itemsize: int, rows: Rows) -> Storage:
-    """A workspace layout, [segment, copy, step, component, lane], in which every access is one aligned vector."""
+def packed(
+    name: str, operand: Operand, copies: Sequence[int], tuning: Tuning, itemsize: int, rows: Rows, runs: bool = False
+) -> Storage:
+    """A workspace layout, [segment, copy, step, component, lane], in which every access is one aligned vector.
+
+    With `runs`, each lane has as many components side by side as a GPU thread can load at once.
+    """
     places = []
     width = 0
     for count, (channels, components) in zip(copies, spans(operand), strict=True):
@@ -84,11 +99,19 @@ def packed(name: str, operand: Operand, copies: Sequence[int], tuning: Tuning, i
         if not operand.broadcast:
             width += -width % lanes
             size = (channels + -channels % lanes) * components
-        places.append(tuple(Place(width + n * size, lanes * components, 1, lanes) for n in range(count)))
+        vectors = tuple(_runs(components, VECTOR * 4 // itemsize)) if runs else ()
+        places.append(tuple(Place(width + n * size, lanes * components, 1, lanes, vectors) for n in range(count)))
         width += count * size
     return Storage(
         name, operand.index, width if operand.broadcast else _pitch(width, tuning, itemsize), (*places,), rows
     )
+
+
+def _runs(components: int, longest: int) -> Iterator[range]:
+    start = 0
+    while start < components:
+        length = min(longest, 1 << (components - start).bit_length() - 1)
+        yield range(start, start := start + length)
 
 
 def in_workspace(storage: Storage, owner: str, tuning: Tuning, itemsize: int) -> Storage:
@@ -99,6 +122,11 @@ def in_workspace(storage: Storage, owner: str, tuning: Tuning, itemsize: int) ->
 
 def in_tile(storage: Storage, owner: str) -> Storage:
     return replace(storage, index=EDGE if owner == EDGE else POSITION.text, scratch="tile")
+
+
+def in_vectors(name: str, width: int, owner: str) -> Storage:
+    """A tile's buffer of short rows, each of which starts where a GPU thread can load a vector."""
+    return in_tile(Storage(name, EDGE, width + -width % VECTOR, ()), owner)
 
 
 def _pitch(width: int, tuning: Tuning, itemsize: int) -> int:

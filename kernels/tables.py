@@ -1,7 +1,7 @@
 """An operand that is made of Splines: each edge combines a few neighbouring rows of a table.
 
-A small kernel first writes each edge's *basis* row: the table's first row to use, the factors on the rows that give
-the operand's value, and then those that give its slope along each scalar that has a partial.
+A small kernel first writes each edge's *basis* row: the factors on the table's rows that give the operand's value,
+those that give its slope along each scalar that has a partial, and the number of the first of those rows.
 """
 
 from __future__ import annotations
@@ -56,9 +56,9 @@ class Table:
         """Some lanes of the value if `number` is 0, or of slope `number - 1`, at a position."""
         table, count = self.terms[0].spans[1], self.knots.degree + 1
         at = self.basis.row(row, position=row)
-        first = block.integer(Lookup(self.basis.name, at, real=True) * table.channel_stride)
-        pointer = block.pointer(table.operand, first + STEP * step)
-        factors = block.load(block.pointer(self.basis.name, at), 0, range(1 + number * count, 1 + (number + 1) * count))
+        first = block.integer(Lookup(self.basis.name, op("add", at, count * (1 + len(self.scalars))), real=True))
+        pointer = block.pointer(table.operand, STEP * step + first * table.channel_stride)
+        factors = block.load(block.pointer(self.basis.name, at), 0, range(number * count, (number + 1) * count))
         total = None
         for n, factor in enumerate(factors):
             total = block.add_product(total, [factor, *block.load(pointer, lane, [offset + n * table.channel_stride])])
@@ -101,9 +101,8 @@ class Table:
         def factors(term: Spline, but: int = 0) -> list[Name]:
             return [values[span.operand] for at, span in enumerate(term.spans) if at > 2 and at != but]
 
-        row: list[Expr] = [op("add", first_row, cell)]
-        row += combined([(term.order, factors(term)) for term in self.terms if with_value])
+        row = combined([(term.order, factors(term)) for term in self.terms if with_value])
         for scalar in self.scalars:
             uses = [(term, at) for term in self.terms for at, span in enumerate(term.spans) if span.operand == scalar]
             row += combined([(term.order + (at == 2), factors(term, at)) for term, at in uses])
-        return row
+        return [*row, op("add", first_row, cell)]

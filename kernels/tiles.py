@@ -11,10 +11,30 @@ does all other work on its positions.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from .form import EDGE
-from .ir import CUTS, PART, ROW, TASK, Expr, For, If, Kernel, Let, Lookup, Name, Set, Statement, Symbolic, count_of, op
+from .ir import (
+    CUTS,
+    PART,
+    ROW,
+    TASK,
+    Afresh,
+    Expr,
+    For,
+    If,
+    Kernel,
+    Let,
+    Lookup,
+    Name,
+    Return,
+    Set,
+    Statement,
+    Symbolic,
+    count_of,
+    op,
+    slots_for,
+)
 from .walk import lookup_name, offsets_name
 
 CUT = 128
@@ -29,6 +49,8 @@ REACH = "reach"
 TILE_BEGIN = Name("tile_begin")
 TILE_END = Name("tile_end")
 """One more than the last position in the last tile, which so owns the empty rows at the very end."""
+TILE_LENGTH = Name("tile_length")
+"""From one TILE_BEGIN to the next."""
 OWN_BEGIN, OWN_END = Name("own_begin"), Name("own_end")
 """The positions of the tile's pieces."""
 
@@ -40,13 +62,19 @@ def cut_count(edges: int, tile: int) -> int:
     return -(-tile // CUT) if edges > CUT else 0
 
 
-def tile_arguments(edges: int, tile: int, begin: int, overhang: int) -> dict[str, int]:
-    count = min(tile, edges - begin)
+def tile_arguments(counts: Mapping[str, int], tile: int, begin: int, overhang: int) -> dict[str, int]:
+    edges = counts[EDGE]
+    count, reach = min(tile, edges - begin), min(tile + overhang, edges - begin)
+    # Only the device knows a tile's rows. With a sixteenth more slots than its share, few have to take a second.
+    ample = count + count // 16
     return {
+        **{slots_for(index).text: min(rows, rows * ample // edges) for index, rows in counts.items()},
+        slots_for(REACH).text: min(reach, ample),
+        TILE_LENGTH.text: tile,
         TILE_BEGIN.text: begin,
         TILE_END.text: begin + count + (begin + count == edges),
         count_of(TILE).text: count,
-        count_of(REACH).text: min(tile + overhang, edges - begin),
+        count_of(REACH).text: reach,
         count_of(CUTS).text: cut_count(edges, count),
     }
 
@@ -92,8 +120,8 @@ def on_piece(owner: str, body: Sequence[Statement]) -> list[Statement]:
     ]
     later_piece = [Set(END, op("min", Lookup(offsets, ROW + 1), BEGIN + CUT)), Set(present, 1)]
     return [
-        *(Let(name, value, mutable=True) for name, value in ((ROW, TASK), (BEGIN, 0), (END, 0), (present, 0))),
-        If(op("lt", TASK, count_of(owner)), first_piece),
+        *(Let(name, op("int32", 0), mutable=True) for name in (ROW, BEGIN, END, present)),
+        If(op("lt", TASK, count_of(owner)), [Set(ROW, TASK), *first_piece]),
         If(is_cut(owner), at_cut(owner, TASK - count_of(owner), later_piece)),
         If(op("lt", 0, present), body),
     ]
@@ -107,6 +135,42 @@ def at_cut(owner: str, number: Expr, body: Sequence[Statement]) -> list[Statemen
         Set(ROW, Lookup(lookup_name(owner, owner), BEGIN)),
         If(op("le", 0, ROW), [If(long_enough, body)]),
     ]
+
+
+def carry_rows(owner: str, row: Expr, begin: Expr, end: Expr) -> tuple[tuple[Symbolic, Symbolic], ...]:
+    """How a sum over a long row's positions from `begin` to `end` passes its rounding error from tile to tile.
+
+    Gives (test, number) for taking one over, and then for leaving one. There are two places, used in turn, because
+    one launch does both, for different rows.
+    """
+    offsets, number = offsets_name(owner), op("div", TILE_BEGIN, TILE_LENGTH)
+    parity = number - op("div", number, 2) * 2
+    continued = op("and", op("le", begin, TILE_BEGIN), op("le", Lookup(offsets, row) + 2 * CUT, begin))
+    return (continued, op("sub", 1, parity)), (op("lt", end, Lookup(offsets, op("add", row, 1))), parity)
+
+
+def tile_slots(owner: str) -> Symbolic:
+    """The tasks that a GPU launches for a tile's pieces: in all tiles together, not many more than there are pieces."""
+    return slots_for(owner) + count_of(CUTS)
+
+
+def pieces_of_slot(owner: str, body: Sequence[Statement]) -> list[Statement]:
+    """Run `body` for every `tile_slots`-th piece of the tile, with TASK as `on_piece` takes it."""
+    rows, number, bounds = count_of(owner), Name("piece_number"), (Name("first_row"), Name("last_row"))
+    statements: list[Statement] = [Afresh()]
+    for bound, position in zip(bounds, (TILE_BEGIN, TILE_END), strict=True):
+        # The rows that start before a position end with the one that holds the position before it.
+        inside = op("and", op("lt", 0, position), op("le", position, kept_edges(owner)))
+        statements += [
+            Let(bound, op("int32", op("select", op("lt", 0, position), rows, 0)), mutable=True),
+            If(inside, [Set(bound, Lookup(lookup_name(owner, owner), position - 1) + 1)]),
+        ]
+    first, last = bounds
+    place = number + first
+    task = Let(TASK, op("select", op("lt", place, last), place, place - last + rows))
+    # The bounds are found again for each piece: kept, they would hold registers throughout the body.
+    statements += [If(op("le", last + count_of(CUTS), place), [Return()]), task, *body]
+    return [For(number, TASK, rows + count_of(CUTS), statements, tile_slots(owner))]
 
 
 def run_of_tasks(kernel: Kernel, runs: Name) -> list[Statement]:

@@ -42,8 +42,10 @@ class Tuning:
     parts: int = 0
     """Most private copies of an output that is scattered to. 0: never scatter."""
     warps_per_block: int = 0
+    gathering_warps: int = 0
+    """Warps in a block of a kernel that mostly gathers. They are one column of neighbouring nodes, and share an L1."""
     columns_abreast: int = 1
-    """Columns of one node that run side by side: more favour DRAM bursts, fewer favour L2."""
+    """Columns whose blocks run side by side: more favour DRAM bursts, fewer favour L2."""
     registers: int = 0
     """Launch bound on registers per thread in float32; float64 gets twice as many."""
     crowded_registers: int = 0
@@ -56,8 +58,13 @@ class Tuning:
     """Rows in one task of a matrix product, over which a core reuses a panel of the matrix from L1."""
     slices: int = 1
     """Most runs of rows that are summed side by side into a shared operand's partial."""
+    slices_bytes: int = 8 << 20
+    """The slices of one partial take no more than this."""
     tile_bytes: int = 2 << 20
-    """Tiles of defined operands are kept to this size, so that they are still in a cache when they are read."""
+    """Tiles of defined operands are kept to this size. On a core they are then still in a cache when they are read.
+    A GPU's caches hold too few edges to fill it, so there it only trades memory for launches."""
+    packed_nodes: int = 0
+    """Below this many nodes, the default workspace limit gives way to the node-sized buffers and a whole tile."""
 
     def lanes(self, channels: int, itemsize: int) -> int:
         if self.warps:
@@ -77,11 +84,14 @@ CUDA = Tuning(
     min_columns=10,
     prefetch=3,
     warps_per_block=4,
-    columns_abreast=2,
+    gathering_warps=16,
+    columns_abreast=4,
     registers=128,
     crowded_registers=168,
     block_rows=8,
     task_rows=8,
     slices=64,
-    tile_bytes=64 << 20,
+    slices_bytes=32 << 20,
+    tile_bytes=1280 << 20,
+    packed_nodes=1 << 18,
 )

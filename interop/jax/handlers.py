@@ -8,7 +8,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
-from functools import lru_cache
+from functools import lru_cache, partial
 
 from ...kernels import batch
 from ...kernels.arena import ALIGNMENT
@@ -43,7 +43,7 @@ def operation(platform: str, frame: Frame) -> None:
         if [buffer.shape for buffer in results] != ready.shapes:
             raise ValueError(f"the results are {results}; expected shapes {ready.shapes}")
         if not ready.empty:
-            ready.run(queue, _addresses(values), _addresses(walk), _addresses(results), _scratch(frame, ready.size))
+            ready.run(queue, _addresses(values), _addresses(walk), _addresses(results), partial(_scratch, frame))
 
 
 def sort(platform: str, frame: Frame) -> None:
@@ -101,7 +101,7 @@ def _addresses(buffers: Sequence[Buffer]) -> list[int]:
 
 
 def _scratch(frame: Frame, size: int) -> int | None:
-    """None if XLA's is too small: the program was lowered for symbolic shapes, or on another machine."""
+    """None if XLA's is too small: the program was lowered on another machine, or for sizes that were not known."""
     scratch = frame.results[-1]
     skipped = -scratch.address % ALIGNMENT
     return (

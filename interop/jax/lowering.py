@@ -15,6 +15,7 @@ from ...kernels.arena import ALIGNMENT
 from ...kernels.cuda.sort import scratch_offsets
 from ...kernels.form import EDGE
 from ...kernels.operation import Operation
+from ...kernels.settings import DEFAULT_LIMIT
 from ..numpy import host_device
 from .targets import OPERATION, SORT
 
@@ -31,14 +32,16 @@ def operation(platform: str, operation: Operation, values: Sequence[Any], walk: 
         return batch.scratch_bytes(operation, host.tuning, host.workers(operation.settings.threads), str(dtype), *given)
 
     work = math.prod(shapes[0][:-2]) * operation.counts(*given)[EDGE]
-    return _call(OPERATION, [*values, *walk], shapes, dtype, work, scratch, operation=operation.text)
+    # With symbolic shapes, only the limit is known. Pages that a call leaves alone cost nothing on the host.
+    most = min(operation.settings.workspace_limit or DEFAULT_LIMIT, DEFAULT_LIMIT)
+    return _call(OPERATION, [*values, *walk], shapes, dtype, work, scratch, most, operation=operation.text)
 
 
 def sort(platform: str, owners: Sequence[str], indices: Sequence[Any], shapes: Sequence[Sequence[Any]]) -> list[Any]:
     def scratch() -> int:
         return scratch_offsets(indices[0].shape[-1], len(owners))[-1] if platform == "cuda" else 0
 
-    return _call(SORT, indices, shapes, np.int32, indices[0].size, scratch, owners=",".join(owners))
+    return _call(SORT, indices, shapes, np.int32, indices[0].size, scratch, 0, owners=",".join(owners))
 
 
 def _call(
@@ -48,14 +51,14 @@ def _call(
     dtype: Any,
     work: Any,
     scratch: Callable[[], int],
+    symbolic_scratch: int,
     **attributes: str,
 ) -> list[Any]:
     """`work` is the number of edges in the whole batch. With none, the results are zeros, which no handler writes."""
     if work == 0:
         return [jnp.zeros(shape, dtype) for shape in shapes]
     lengths = [length for shape in (*shapes, *(operand.shape for operand in operands)) for length in shape]
-    # With symbolic shapes there is no size to ask XLA for, and the handler leases its scratch.
-    size = 0 if any(map(jax.export.is_symbolic_dim, lengths)) else scratch()
+    size = symbolic_scratch if any(map(jax.export.is_symbolic_dim, lengths)) else scratch()
     kinds = [*((shape, dtype) for shape in shapes), ((size and size + ALIGNMENT,), np.uint8)]
     types = [jax.ShapeDtypeStruct(*kind) for kind in kinds]  # type: ignore[no-untyped-call]
     *results, _ = jax.ffi.ffi_call(target, types)(*operands, **attributes)

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
 
 from ...kernels.lazy import lazy
+from ...kernels.memo import FORMS_BYTES, memoized
 from ...kernels.operation import Operation, Term
 
 
@@ -48,7 +48,7 @@ class Sum:
         return f"d/d({', '.join(form.wanted[at] for at in self.results)}) of {len(form.paths)} paths{along}"
 
 
-@lru_cache(maxsize=1024)
+@memoized(FORMS_BYTES, lambda total: total.operation.form.nbytes * (1 + len(total.moved)))
 def sum_of(operation: Operation, moved: tuple[int, ...] = (), wanted: tuple[int, ...] | None = None) -> Sum:
     return Sum(operation, moved, tuple(range(len(operation.form.wanted))) if wanted is None else wanted)
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import lru_cache
 
 import torch
 from torch import Tensor
@@ -12,6 +11,7 @@ from torch import Tensor
 from ...kernels import batch
 from ...kernels.cpu.pool import MAX_THREADS
 from ...kernels.dtypes import STORED_SIZES
+from ...kernels.memo import FORMS_BYTES, memoized
 from ...kernels.operation import Operation
 from ...kernels.runtime import View
 from ...kernels.walk import MAX_COUNT, packed_shapes
@@ -57,12 +57,18 @@ def run(operation: Operation, values: Sequence[Tensor], walk: Sequence[Tensor]) 
             return [torch.zeros(shape, dtype=dtype, device=device) for shape in ready.shapes]
         results = [torch.empty(shape, dtype=dtype, device=device) for shape in ready.shapes]
         # torch lends freed memory only to later work on the same stream, so this may die before the kernels run.
-        scratch = _allocate(ready.size, device)
-        ready.run(queue, addresses, walk_addresses, [result.data_ptr() for result in results], scratch.address)
+        held: list[View] = []
+
+        def scratch(size: int) -> int:
+            if not held or held[0].owner.numel() < size:
+                held[:] = [_allocate(size, device)]
+            return held[0].address
+
+        ready.run(queue, addresses, walk_addresses, [result.data_ptr() for result in results], scratch)
     return results
 
 
-@lru_cache(maxsize=1024)
+@memoized(FORMS_BYTES, lambda operation: operation.form.nbytes)
 def _with_threads(operation: Operation, threads: int | None) -> Operation:
     if threads is None or operation.settings.threads is not None:
         return operation

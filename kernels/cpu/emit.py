@@ -98,6 +98,8 @@ class _Function(Vectors):
                 address = self.put(f"getelementptr i32, ptr {self.values[buffer]}, i64 {self.expression(at)}")
                 return self.put(f"sext i32 {self.put(f'load i32, ptr {address}')} to i64")
         args = [self.expression(arg) for arg in expr.args]
+        if expr.kind == "int32":
+            return args[0]
         if expr.kind in ("fma", "floor"):
             vector, name = self.vector(), "fmuladd" if expr.kind == "fma" else "floor"
             return self.put(self.call(vector, f"{name}.{self.suffix(self.lanes)}", *((vector, arg) for arg in args)))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import struct
 from array import array
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,9 +14,9 @@ from numpy.typing import NDArray
 
 from ..form import EDGE
 from ..ir import PARTS, Kernel, count_of, value_of
-from ..plan import Plan
-from ..runtime import Launcher, Program, Rounds, View
-from ..tiles import TILE
+from ..plan import Plan, Round
+from ..runtime import Launcher, Program, View
+from ..tiles import TILE, TILE_BEGIN, TILE_END, TILE_LENGTH
 from ..tuning import Tuning
 from ..walk import lookup_name, offsets_name
 from . import jit, memory, pool
@@ -91,11 +91,11 @@ class _Program:
     plan: Plan
     library: Library
 
-    def bind(self, rounds: Rounds, workers: int) -> Launcher:
+    def bind(self, rounds: Iterable[Round], workers: int) -> Launcher:
         plan, library = self.plan, self.library
         integers = table_names(plan)[len(plan.addresses) :]
         tables = []
-        for numbers, arguments in rounds:
+        for numbers, arguments, repeats in rounds:
             sizes = [arguments[count_of(TILE if launch.walks else launch.index).text] for launch in plan.launches]
             threads = max(1, min(workers, sum(plan.launches[n].work * sizes[n] for n in numbers) // _WORK_PER_THREAD))
             table = array("q", [0] * len(plan.addresses) + [arguments[name] for name in integers])
@@ -109,17 +109,23 @@ class _Program:
                 elif threads > 1 and not launch.walks and (tasks := value_of(launch.tasks, arguments)) < runs:
                     runs, spans = tasks, launch.columns
                 table.extend((runs if number in numbers and sizes[number] else 0, spans, 0, 0))
-            tables.append((table, threads))
+            tables.append(
+                (table, threads, range(0, repeats * arguments[TILE_LENGTH.text], arguments[TILE_LENGTH.text]))
+            )
+        moving = [at for at, name in enumerate(table_names(plan)) if name in (TILE_BEGIN.text, TILE_END.text)]
         set_addresses = struct.Struct(f"{len(plan.addresses)}Q").pack_into
 
         def run(addresses: Sequence[int]) -> None:
-            for template, threads in tables:
-                table = template[:]
-                set_addresses(table, 0, *addresses)
-                if threads == 1:
-                    library.run(table.buffer_info()[0], 0)
-                else:
-                    pool.run(library.run, table.buffer_info()[0], threads, (library, table))
+            for template, threads, shifts in tables:
+                for shift in shifts:
+                    table = template[:]
+                    set_addresses(table, 0, *addresses)
+                    for at in moving if shift else ():
+                        table[at] += shift
+                    if threads == 1:
+                        library.run(table.buffer_info()[0], 0)
+                    else:
+                        pool.run(library.run, table.buffer_info()[0], threads, (library, table))
 
         return run
 

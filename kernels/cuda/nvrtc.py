@@ -36,8 +36,21 @@ def target(cupy: Any, architecture: int) -> str:
 
 
 def build(cupy: Any, source: str, target: str) -> tuple[bytes, dict[str, Resources]]:
+    """ptxas fills the registers that it may use, and now and then overshoots by a few. Other heuristics then fit."""
+    attempts = []
+    for level in (None, 3, 7):
+        code, used = _build(cupy, source, target, level)
+        attempts.append((sum(kernel.spill_bytes for kernel in used.values()), code, used))
+        if not attempts[-1][0]:
+            break
+    return min(attempts, key=lambda attempt: attempt[0])[1:]
+
+
+def _build(cupy: Any, source: str, target: str, register_level: int | None) -> tuple[bytes, dict[str, Resources]]:
     nvrtc = cupy.cuda.nvrtc
     options = [*_OPTIONS, f"-arch={target}", "--ptxas-options=-v"]
+    if register_level:
+        options.append(f"--ptxas-options=--register-usage-level={register_level}")
     if nvrtc.getVersion() >= _CACHES_FROM:
         options.append("--no-cache")
     program = nvrtc.createProgram(source, "gpuconv.cu", [], [])

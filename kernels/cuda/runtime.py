@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from .. import disk
 from ..cache import NotCompiledError
-from ..ir import Kernel, value_of
-from ..plan import WORKSPACE, Plan
-from ..runtime import Launcher, Program, Rounds, View
+from ..ir import Kernel
+from ..plan import WORKSPACE, Launch, Plan, Round
+from ..runtime import Launcher, Program, View
+from ..tiles import TILE_BEGIN, TILE_END, TILE_LENGTH
 from ..tuning import Tuning
 from . import nvrtc, sort
 from .driver import Driver, Function
-from .emit import emit, geometry
+from .emit import emit
+from .geometry import geometry
 
 
 @dataclass(frozen=True)
@@ -77,26 +80,43 @@ class _Program:
     functions: Mapping[str, Function]
     tuning: Tuning
 
-    def bind(self, rounds: Rounds, workers: int) -> Launcher:
-        table, addresses = [], self.plan.addresses
-        for numbers, arguments in rounds:
-            for launch in (self.plan.launches[number] for number in numbers):
-                if tasks := value_of(launch.tasks, arguments):
-                    names, scalars = launch.parameters.names, launch.parameters.scalars
-                    # Each pointer is one of the call's addresses, plus an offset if it is a workspace buffer.
-                    slots = [
-                        (addresses.index(name), 0)
-                        if name in addresses
-                        else (addresses.index(WORKSPACE), arguments[name])
-                        for name in names[: len(names) - len(scalars)]
-                    ]
-                    grid, threads = geometry(launch.columns, tasks, self.tuning)
-                    table.append(
-                        (self.functions[launch.name], grid, threads, slots, [arguments[name] for name in scalars])
-                    )
+    def bind(self, rounds: Iterable[Round], workers: int) -> Launcher:
+        tables = []
+        for numbers, arguments, repeats in rounds:
+            launches = [self._bound(self.plan.launches[number], arguments) for number in numbers]
+            tile = arguments[TILE_LENGTH.text]
+            tables.append(([launch for launch in launches if launch], range(0, repeats * tile, tile)))
 
         def run(addresses: Sequence[int]) -> None:
-            for function, grid, threads, slots, integers in table:
-                function(grid, threads, [addresses[slot] + offset for slot, offset in slots], integers)
+            for table, shifts in tables:
+                for shift in shifts:
+                    for function, grid, threads, pointers, integers in table:
+                        function(
+                            grid,
+                            threads,
+                            [addresses[at] + offset for at, offset in pointers],
+                            [value + shift * moves for value, moves in integers],
+                        )
 
         return run
+
+    def _bound(self, launch: Launch, arguments: Mapping[str, int]) -> _Bound | None:
+        if not (shape := geometry(launch, arguments, self.tuning, self.plan.dtype)):
+            return None
+        addresses, names, scalars = self.plan.addresses, launch.parameters.names, launch.parameters.scalars
+        pointers = [
+            (addresses.index(name), 0) if name in addresses else (addresses.index(WORKSPACE), arguments[name])
+            for name in names[: len(names) - len(scalars)]
+        ]
+        integers = [(arguments[name], name in (TILE_BEGIN.text, TILE_END.text)) for name in scalars]
+        return _Bound(self.functions[launch.name], *shape, pointers, integers)
+
+
+class _Bound(NamedTuple):
+    function: Function
+    grid: tuple[int, int]
+    threads: int
+    pointers: list[tuple[int, int]]
+    """Each is one of the call's addresses, plus an offset if it is a workspace buffer."""
+    integers: list[tuple[int, bool]]
+    """Each with whether it moves on from tile to tile."""

@@ -1,6 +1,8 @@
 """The workspace limit, long rows, and explain's prediction of the peak."""
 
+import pickle
 import re
+from dataclasses import replace
 from xml.etree import ElementTree
 
 import numpy as np
@@ -90,6 +92,58 @@ def test_a_hundred_thousand_terms_in_float32(hardware):
         np.abs(array, out=array)
     result, expected = case.computed(hardware, "float32")[0], case.expected()[0]
     np.testing.assert_allclose(result, expected, rtol=1e-6)
+
+
+@pytest.mark.parametrize("mode", ["uvu", "uvw", "uvv"])
+@pytest.mark.parametrize("hub", ["senders", "receivers"])
+def test_a_hub_keeps_its_digits_at_the_stated_minimum(hub, mode):
+    """All terms are alike, so that rounding errors add up instead of cancelling."""
+    tp, edges = gpuconv.TensorProduct("2x0e", "2x0e", "2x0e", [(0, 0, 0, mode, True)]), 200_000
+    case = sample(tp, nodes=1, edges=1)
+    arrays = case.x, case.y, case.w, case.dz
+    x, y, w, dz = (np.repeat(a, n, 0).astype("f4") for a, n in zip(arrays, (2000, edges, edges, 2000), strict=True))
+    indices = dict.fromkeys(("senders", "receivers"), np.arange(edges) % 2000) | {hub: np.zeros(edges, int)}
+    graph = gpuconv.Graph(**indices, num_nodes=2000)
+
+    def call(options):
+        if hub == "receivers":
+            return gpuconv.conv(tp, x, y, w, graph, options=options)[0]
+        return gpuconv.conv_vjp(tp, x, y, w, graph, dz, wrt="x", options=options)[0][0]
+
+    expected = edges * case.expected()[hub == "senders"][0]
+    for limit in (least := minimum(call), 3 * least):
+        np.testing.assert_allclose(call(Options(workspace_limit=limit)), expected, atol=2e-6 * abs(expected).max())
+    with pytest.raises(ValueError, match=f"at least {least} bytes"):
+        call(Options(workspace_limit=least - 1))
+
+
+def test_rounding_is_carried_from_tile_to_tile(device):
+    """Each later piece adds up to a quarter of the spacing of float32 at the first piece's sum."""
+    tp, edges = gpuconv.TensorProduct.channelwise("0e", "0e"), 128 * 9
+    w = np.full((2 * edges, 1), 2.0**-32, np.float32)
+    w[0], w[edges], w[-1] = 1, 1, 0
+    rows = device.from_host(np.repeat([0, 1], edges))
+    graph = gpuconv.Graph(senders=rows, receivers=rows, num_nodes=2)
+
+    def call(options, w=w):
+        arrays = np.ones((2, 1), np.float32), np.ones_like(w), w
+        return device.to_host(gpuconv.conv(tp, *map(device.from_host, arrays), graph, options=options))
+
+    tight = Options(workspace_limit=minimum(call))
+    assert call(tight).ravel().tolist() == [1 + 2.0**-22] * 2
+    assert call(tight, np.where(np.arange(2 * edges)[:, None] == 200, np.inf, w)).ravel()[0] == np.inf
+
+
+def test_the_default_limit_is_told_from_the_same_number():
+    def size(options):
+        sizes = {"num_nodes": 10**6, "num_edges": 10**7, "derivative": 1}
+        return gpuconv.explain(problem("tetris"), **sizes, options=options).workspace_bytes
+
+    default, explicit = Options(), Options(workspace_limit=256 << 20)
+    for same in (lambda o: o, lambda o: replace(o, threads=1), lambda o: pickle.loads(pickle.dumps(o))):
+        assert same(default).workspace_limit == 256 << 20 < size(same(default))
+        with pytest.raises(ValueError, match="workspace_limit is 268435456; expected at least"):
+            size(same(explicit))
 
 
 @pytest.mark.parametrize("target", ["cpu", "sm_90"])

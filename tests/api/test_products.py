@@ -11,7 +11,7 @@ import gpuconv
 from gpuconv import Options, TensorProduct, convert_layout
 from gpuconv._bench.problems import problem
 from gpuconv.interop import named_device
-from gpuconv.kernels import arena, tuning
+from gpuconv.kernels import tuning
 
 from ..oracle import DTYPES, MODES, assert_matches, default_dtype, module_of, random_mixture, sample, small
 
@@ -183,6 +183,6 @@ def test_atomics_are_used_only_where_they_move_fewer_bytes():
 def test_only_the_default_limit_gives_way():
     arguments = {"tp": problem("connected-128"), "num_nodes": 30_000, "num_edges": 10**6}
     report = gpuconv.explain(**arguments)
-    assert report.workspace_bytes > arena.DEFAULT_LIMIT and "gives way" in str(report)
+    assert report.workspace_bytes > 256 << 20 and "gives way" in str(report)
     with pytest.raises(ValueError, match="workspace_limit is 300000000; expected at least"):
         gpuconv.explain(**arguments, options=Options(workspace_limit=300_000_000))

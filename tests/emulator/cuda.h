@@ -1,5 +1,4 @@
 // What CUDA source needs to run on the host: a fiber for each thread, a block at a time.
-#include <math.h>
 #include <setjmp.h>
 #include <signal.h>
 #include <string.h>
@@ -10,12 +9,14 @@
 #define __device__
 #define __forceinline__ inline
 #define __launch_bounds__(...)
-#define __shared__ static __attribute__((section("shared_memory")))
+#define __align__(bytes) __attribute__((aligned(bytes)))
+#define __shared__ static __attribute__((section(SHARED_SECTION)))
 
+struct alignas(8) float2 { float x, y; };
+struct alignas(16) float4 { float x, y, z, w; };
+struct alignas(16) double2 { double x, y; };
 struct dim3 { unsigned x, y, z; };
 static dim3 threadIdx, blockIdx, blockDim, gridDim;
-extern char __start_shared_memory[] __attribute__((weak, visibility("hidden")));
-extern char __stop_shared_memory[] __attribute__((weak, visibility("hidden")));
 
 namespace emulator {
 
@@ -105,8 +106,8 @@ struct Sequence {
   unsigned long long operator[](unsigned long long at) const { return (start + at * stride) % count; }
 };
 
-static void run_block(char* stacks, int order) {
-  memset(__start_shared_memory, 0xff, __stop_shared_memory - __start_shared_memory);
+static void run_block(char* stacks, char* const* shared, int order) {
+  memset(shared[0], 0xff, shared[1] - shared[0]);
   memset(warp_barriers, 0, sizeof warp_barriers);
   block_barrier = {};
   for (unsigned at = 0; at < blockDim.x; at++) {
@@ -146,10 +147,11 @@ template <class... T> static void call(void (*kernel)(T...), const long long* va
 
 }  // namespace emulator
 
-extern "C" int emulator_launch(void (*body)(const long long*), const long long* arguments, unsigned grid_x,
-                               unsigned grid_y, unsigned block, int order, const emulator::Watch* watch) {
+extern "C" int emulator_launch(void (*body)(const long long*), char* const* shared, const long long* arguments,
+                               unsigned grid_x, unsigned grid_y, unsigned block, int order,
+                               const emulator::Watch* watch) {
   using namespace emulator;
-  if (__stop_shared_memory - __start_shared_memory > 48 << 10) return TOO_MUCH_SHARED_MEMORY;
+  if (shared[1] - shared[0] > 48 << 10) return TOO_MUCH_SHARED_MEMORY;
   emulator::body = body, emulator::arguments = arguments, emulator::watch = *watch;
   gridDim = {grid_x, grid_y, 1}, blockDim = {block, 1, 1};
   char* stacks = (char*)mmap(nullptr, block * STACK, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
@@ -162,7 +164,7 @@ extern "C" int emulator_launch(void (*body)(const long long*), const long long* 
     const Sequence sequence((unsigned long long)grid_x * grid_y, order);
     for (unsigned long long at = 0; at < sequence.count; at++) {
       blockIdx = {(unsigned)(sequence[at] % grid_x), (unsigned)(sequence[at] / grid_x), 0};
-      run_block(stacks, order);
+      run_block(stacks, shared, order);
     }
   }
   for (int at = 0; at < 4; at++) sigaction(signals[at], &previous[at], nullptr);
@@ -174,6 +176,10 @@ static void __syncthreads() { emulator::wait(emulator::block_barrier, blockDim.x
 static void __syncwarp() { emulator::wait(emulator::warp_barriers[threadIdx.x / 32], 32); }
 static float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
 static unsigned __float_as_uint(float value) { return __builtin_bit_cast(unsigned, value); }
+#define fma __builtin_fma
+#define fmaf __builtin_fmaf
+#define floor __builtin_floor
+#define floorf __builtin_floorf
 static int __popc(unsigned bits) { return __builtin_popcount(bits); }
 
 template <class T> static T __shfl_sync(unsigned mask, T value, int lane) {
@@ -209,4 +215,7 @@ template <class T> static T __ldg(const T* address) {
 
 #define EMULATOR_EXPORT(kernel)                                                                         \
   extern "C" void emulator_body_##kernel(const long long* values) { emulator::call(kernel, values); } \
+  extern char __start_shared_##kernel[] __attribute__((weak, visibility("hidden")));                  \
+  extern char __stop_shared_##kernel[] __attribute__((weak, visibility("hidden")));                   \
+  char* emulator_shared_##kernel[] = {__start_shared_##kernel, __stop_shared_##kernel};               \
   extern "C" const char* emulator_signature_##kernel() { return emulator::signature(kernel); }

@@ -18,9 +18,14 @@ _FLAGS = "-std=c++17 -O0 -w -shared -fPIC -ffp-contract=off -fsanitize=alignment
 # What each PTX instruction that a kernel may hold does to its operands.
 _PTX = {
     "prefetch.global.L2": "",
+    "ld.global.nc.L1::no_allocate.f32": "{} = __ldg({})",
+    "ld.global.nc.L1::no_allocate.f64": "{} = __ldg({})",
+    "mad.lo.s64": "{} = (const T*)({} * {} + (long long){})",
+    "mad.wide.u32": "{} = (const T*)((long long){} * {} + (long long){})",
     "cvt.f32.f16": "{} = __builtin_bit_cast(_Float16, {})",
     "cvt.rn.f16.f32": "{} = __builtin_bit_cast(unsigned short, (_Float16){})",
 }
+_KERNEL = re.compile(r"__global__ void (?:__launch_bounds__\(.*?\) )?(\w+)\(")
 _ONE_LAUNCH = threading.Lock()
 
 
@@ -34,8 +39,14 @@ class Watch(ctypes.Structure):
 
 @functools.cache
 def _library(source):
-    kernels = re.findall(r"__global__ void (?:__launch_bounds__\(.*?\) )?(\w+)\(", source)
-    plain = re.sub(r'asm\("(\S+) (.*)\);', lambda m: _PTX[m[1]].format(*re.findall(r"\((\w+)\)", m[2])) + ";", source)
+    kernels = _KERNEL.findall(source)
+    plain = re.sub(
+        r'asm(?: volatile)?\("(\w\S+) (.*)\);',
+        lambda m: _PTX[m[1]].format(*re.findall(r"\((\w+)\)", m[2])) + ";",
+        source,
+    )
+    # Each kernel's shared memory is a section of its own.
+    plain = _KERNEL.sub(r'\n#undef SHARED_SECTION\n#define SHARED_SECTION "shared_\1"\n\g<0>', plain)
     text = "\n".join(['#include "cuda.h"', plain, *(f"EMULATOR_EXPORT({name})" for name in kernels)])
     with tempfile.TemporaryDirectory() as folder:
         output = Path(folder, "kernels.so")
@@ -57,10 +68,10 @@ def launch(source, name, grid, block, arguments, order, watch=None):
     if not (0 < grid_x < 2**31 and 0 < grid_y < 2**16 and 0 < threads <= (int(bound[1]) if bound else 1024)):
         raise LaunchError(f"invalid configuration of {name}: grid {grid}, block {block}")
     values = (ctypes.c_longlong * len(arguments))(*map(int, arguments))
-    body = getattr(library, f"emulator_body_{name}")
+    body, shared = (getattr(library, f"emulator_{what}_{name}") for what in ("body", "shared"))
     with _ONE_LAUNCH:
         status = library.emulator_launch(
-            body, values, grid_x, grid_y, threads, ORDERS.index(order), ctypes.byref(watch or Watch())
+            body, shared, values, grid_x, grid_y, threads, ORDERS.index(order), ctypes.byref(watch or Watch())
         )
     if status:
         raise LaunchError(f"{_FAILURES[status - 1]} in {name}")

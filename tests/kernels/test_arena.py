@@ -7,7 +7,7 @@ import numpy as np
 from gpuconv.kernels.arena import ALIGNMENT, fit
 from gpuconv.kernels.ir import Parameters
 from gpuconv.kernels.plan import Allocate, EachTile, Launch, Plan, launches_of, with_lifetimes
-from gpuconv.kernels.tiles import CUT
+from gpuconv.kernels.tiles import CUT, OVERHANG, tile_arguments
 
 
 def random_plan(random):
@@ -53,13 +53,20 @@ def test_live_buffers_never_overlap_and_little_is_wasted():
 def test_rounds_run_each_launch_once_and_each_loop_for_each_tile():
     for seed in range(50):
         plan = random_plan(np.random.default_rng(seed))
-        counts = {"node": 10, "edge": 5 * CUT + 3}
+        tile, edges = (1 + seed % 3) * CUT, [5 * CUT + 3, 12 * CUT, 1, 3 * CUT, 99 * CUT - 1][seed % 5]
+        counts = {"node": 10, "edge": edges}
         whole = fit(lambda lean, plan=plan: plan, counts, None, 1)
-        arena = type(whole)(**vars(whole) | {"tile": 2 * CUT})
-        found = [(number, values["tile_begin"]) for numbers, values in arena.rounds() for number in numbers]
+        arena = type(whole)(**vars(whole) | {"tile": tile})
+        found = []
+        for numbers, values, repeats in arena.rounds():
+            for begin in range(values["tile_begin"], edges + 1, tile)[:repeats]:
+                found += [(number, begin) for number in numbers]
+                moved = {name: values[name] + begin - values["tile_begin"] for name in ("tile_begin", "tile_end")}
+                assert tile_arguments(arena.counts, tile, begin, OVERHANG).items() <= (values | moved).items()
+        assert len(list(arena.rounds())) <= 1 + 5 * sum(isinstance(step, EachTile) for step in plan.steps)
         expected, first = [], 0
         for step in plan.steps:
             numbers = range(first, first := first + len(launches_of(step)))
-            begins = [0, 2 * CUT, 4 * CUT] if isinstance(step, EachTile) else [None]
+            begins = range(0, edges, tile) if isinstance(step, EachTile) else [None]
             expected += [(number, begin) for begin in begins for number in numbers]
         assert all(n == m and begin in (None, at) for (n, at), (m, begin) in zip(found, expected, strict=True))

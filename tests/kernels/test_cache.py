@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -13,6 +14,7 @@ import gpuconv
 from gpuconv.interop import named_device
 from gpuconv.interop.cupy import cuda_device
 from gpuconv.kernels import cache, disk
+from gpuconv.kernels.memo import CALLS, Memo
 
 from ..oracle import assert_matches, sample
 
@@ -20,10 +22,12 @@ from ..oracle import assert_matches, sample
 SCRIPT = """
 import numpy as np, gpuconv
 from gpuconv.kernels import cache
+made, make_plan = [], cache.make_plan
+cache.make_plan = lambda *arguments: made.append(1) or make_plan(*arguments)
 graph = gpuconv.Graph(senders=np.zeros(3, int), receivers=np.zeros(3, int), num_nodes=1)
 tp = gpuconv.TensorProduct.channelwise("0e", "0e")
 z = gpuconv.conv(tp, np.full((1, 1), 2.0), np.full((3, 1), 5.0), np.full((3, 1), 7.0), graph)
-print(cache.generate.cache_info().misses, z[0, 0])
+print(len(made), z[0, 0])
 """
 
 
@@ -124,9 +128,41 @@ def test_a_call_is_not_mistaken_for_one_with_other_strides_or_sizes():
 
 
 def test_loaded_programs_are_bounded(monkeypatch):
-    monkeypatch.setattr(cache, "_programs", {})
-    monkeypatch.setattr(cache, "_MOST_PROGRAMS", 2)
+    monkeypatch.setattr(cache, "_programs", Memo(380_000))
     for channels in (1, 2, 3, 1):
         tp = gpuconv.TensorProduct.channelwise(f"{channels}x0e", "0e")
         assert tp(np.full(channels, 2.0), np.full(1, 3.0), np.ones(channels)).tolist() == [6.0] * channels
-    assert len(cache._programs) == 2
+    assert len(cache._programs.values) == 2
+
+
+def test_a_memo_keeps_the_newest_entries_that_fit():
+    memo = Memo(100_000)
+    for number in range(1000):
+        memo.put(number, number, 10_000)
+        assert memo.get(number) == number and len(memo.values) < 10
+    assert list(memo.values) == list(range(1000))[-len(memo.values) :] and len(memo.values) > 5
+    assert memo.put("large", 1, 10**9) and list(memo.values) == ["large"]
+
+
+def test_new_edge_counts_keep_little_and_release_frees_it():
+    tp, options = gpuconv.TensorProduct.channelwise("8x0e", "0e"), gpuconv.Options(workspace_limit=60_000)
+
+    def step(edges):
+        nodes = np.arange(edges) % 1000
+        graph = gpuconv.Graph(senders=nodes, receivers=nodes, num_nodes=1000)
+        w = gpuconv.Radial(np.ones((edges, 1)), np.ones((1, 8)))
+        x = np.ones((1000, 8))
+        assert gpuconv.conv_vjp(tp, x, np.ones((edges, 1)), w, graph, x, options=options)[0].sum() == 8 * edges
+
+    step(50_000)
+    tracemalloc.start()
+    try:
+        for edges in range(50_001, 50_005):
+            step(edges)
+        objects = tracemalloc.take_snapshot().filter_traces([tracemalloc.DomainFilter(True, 0)])  # Not NumPy's data.
+        kept = sum(trace.size for trace in objects.traces)
+        assert CALLS.values and kept < 4 * 30_000  # With a table for each of the 390 tiles, it would be 200 kB each.
+    finally:
+        tracemalloc.stop()
+    gpuconv.workspace.release()
+    assert not CALLS.values

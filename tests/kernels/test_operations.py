@@ -61,9 +61,14 @@ def run(device, operation, values, walk=(), lease=False):
     with device.active() as queue:
         ready = prepared(device, operation, values, walk)
         results = [device.from_host(np.full(shape, np.nan)) for shape in ready.shapes]
-        scratch = queue.allocate(ready.size or 1)
+        held = []
+
+        def scratch(size):
+            held.append(queue.allocate(size))
+            return held[-1].address
+
         addresses = ([*map(device.address, arrays)] for arrays in (values, walk, results))
-        ready.run(queue, *addresses, None if lease else scratch.address)
+        ready.run(queue, *addresses, None if lease else scratch)
         return [device.to_host(result) for result in results]
 
 
@@ -225,7 +230,7 @@ def test_no_edges_or_no_members_is_empty():
     cpu = gpuconv.interop.named_device("cpu")
     walk = [np.zeros(shape, np.int32) for shape in packed_shapes((5, 6), 0)]
     ready = prepared(cpu, FORWARD, [CASE.x, CASE.y[:0], CASE.w[:0]], walk)
-    assert (ready.empty, ready.size, ready.shapes) == (True, 0, [CASE.dz.shape])
+    assert (ready.empty, ready.shapes) == (True, [CASE.dz.shape])
     assert prepared(cpu, ROWS, [np.empty((0, 1, value.shape[1])) for value in VALUES], ()).empty
 
 

@@ -1,0 +1,37 @@
+"""How a launch's tasks and columns are laid over a grid. A block holds one column of consecutive tasks."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from ..dtypes import computing_size
+from ..ir import Team, value_of
+from ..plan import Launch
+from ..tuning import Tuning
+
+_REGISTERS = 65536
+"""Of a multiprocessor."""
+
+
+def bounds(team: Team, tuning: Tuning, dtype: str) -> tuple[int, int]:
+    """The most threads in a block, and the blocks that a multiprocessor has to have registers for."""
+    registers = min(256, (tuning.crowded_registers if team.crowded else tuning.registers) * computing_size(dtype) // 4)
+    warps = min(tuning.gathering_warps if team.gathers else tuning.warps_per_block, _REGISTERS // (32 * registers))
+    threads = team.threads if team.threads > 32 else 32 * warps
+    return threads, max(1, _REGISTERS // (threads * registers))
+
+
+def abreast(columns: int, tuning: Tuning) -> int:
+    """How many columns take turns along the grid's x axis. The y axis, which has the rest, is at most 65,535 long."""
+    wanted = max(count for count in range(1, tuning.columns_abreast + 1) if columns % count == 0)
+    return max(wanted, -(-columns // 65535))
+
+
+def geometry(
+    launch: Launch, arguments: Mapping[str, int], tuning: Tuning, dtype: str
+) -> tuple[tuple[int, int], int] | None:
+    """The grid, and the threads in a block. None if there is nothing to do."""
+    if not (threads := value_of(launch.tasks, arguments) * launch.team.threads):
+        return None
+    blocks, side_by_side = -(-threads // bounds(launch.team, tuning, dtype)[0]), abreast(launch.columns, tuning)
+    return (blocks * side_by_side, -(-launch.columns // side_by_side)), 32 * -(-threads // (32 * blocks))
