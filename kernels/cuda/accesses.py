@@ -74,7 +74,8 @@ class Accesses(Expressions):
 
     def vectors(self, pointer: str, stride: int, values: Sequence[tuple[int, T]]) -> Iterator[tuple[int, list[T]]]:
         """Runs of neighbouring values that one instruction can move, each with its first offset."""
-        aligned, at = math.gcd(self.aligned.get(pointer, 1), stride, 16 // self.itemsize), 0
+        between_lanes = stride if self.kernel.team.threads == 32 else 0
+        aligned, at = math.gcd(self.aligned.get(pointer, 1), between_lanes, 16 // self.itemsize), 0
         while at < len(values):
             first = values[at][0]
             length = math.gcd(aligned, first)
@@ -127,7 +128,12 @@ class Accesses(Expressions):
         """Whether it fills a stretch of memory with interleaved components, and shared memory has room for them."""
         stride, offsets = statement.stride, [offset for offset, _ in statement.values]
         fills = offsets == list(range(offsets[0], offsets[0] + stride)) and not (self.masked and self.active is None)
-        return fills and not statement.atomic and stride * self.threads * self.itemsize <= _TURNED_BYTES
+        return (
+            fills
+            and self.kernel.team.threads == 32
+            and not statement.atomic
+            and stride * self.threads * self.itemsize <= _TURNED_BYTES
+        )
 
     def store_turned(self, statement: ir.Store, numbers: Sequence[str]) -> Iterator[str]:
         """Stored one component at a time, every sector would go to L2 once for each."""

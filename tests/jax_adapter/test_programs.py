@@ -90,6 +90,21 @@ def test_scratch_comes_from_xla():
     assert gpuconv.workspace.stats().peak == 0
 
 
+@pytest.mark.parametrize("symbolic", [False, True])
+def test_so_does_that_for_a_hub(symbolic):
+    case = sample(TP, nodes=300, edges=600)
+    case.senders[:400] = 0
+    *values, dz = (jax.numpy.asarray(array, np.float32) for array in (case.x, case.y, case.w, case.dz))
+
+    def gradients(x, y, w, senders, receivers):
+        return gpuconv.conv_vjp(TP, x, y, w, gpuconv.Graph(senders=senders, receivers=receivers, num_nodes=300), dz)
+
+    given = *values, case.senders, case.receivers
+    specs = jax.export.symbolic_args_specs(given, (None, "e, _", "e, _", "e", "e")) if symbolic else given
+    dx = exported(gradients, *specs).call(*given)[0]
+    assert abs(dx - case.expected()[1]).max() < 2e-6 * abs(dx).max() and gpuconv.workspace.stats().peak == 0
+
+
 def test_scratch_is_leased_on_a_machine_with_more_cores(monkeypatch):
     case = sample(TP, edges=13)
     program = exported(step, *arguments(case))

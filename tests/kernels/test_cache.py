@@ -1,5 +1,6 @@
 """The kernel cache: between processes, between devices, and when its folder misbehaves."""
 
+import gc
 import os
 import subprocess
 import sys
@@ -159,6 +160,7 @@ def test_new_edge_counts_keep_little_and_release_frees_it():
     try:
         for edges in range(50_001, 50_005):
             step(edges)
+        gc.collect()  # It also empties Python's lists of free objects.
         objects = tracemalloc.take_snapshot().filter_traces([tracemalloc.DomainFilter(True, 0)])  # Not NumPy's data.
         kept = sum(trace.size for trace in objects.traces)
         assert CALLS.values and kept < 4 * 30_000  # With a table for each of the 390 tiles, it would be 200 kB each.

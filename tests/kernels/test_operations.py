@@ -222,7 +222,7 @@ def test_scratch_is_known_from_shapes_alone(device):
     ):
         shapes = (tuple(array.shape for array in arrays) for arrays in (values, walk))
         with device.active():
-            size = prepared(device, operation, values, walk).size
+            size = prepared(device, operation, values, walk)._call.size
         assert batch.scratch_bytes(operation, runtime.tuning, runtime.workers(None), "float64", *shapes) == size
 
 

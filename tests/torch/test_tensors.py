@@ -10,7 +10,7 @@ from gpuconv.interop.torch import private
 from gpuconv.kernels import batch
 from gpuconv.kernels.cpu.runtime import CpuRuntime
 
-from ..oracle import TOLERANCES
+from ..oracle import TOLERANCES, sample
 from .cases import TP, Case, assert_close, with_gradients
 
 
@@ -71,6 +71,15 @@ def test_kernels_work_in_the_tensors_own_memory(monkeypatch):
     addresses = [tensor.data_ptr() for tensor in (*inputs, dz)]
     assert seen == [(addresses[:3], results[:1]), (addresses, results[1:])]
     assert gpuconv.workspace.stats().peak == 0
+
+
+def test_scratch_for_a_hub_comes_from_torch():
+    case = sample(TP, nodes=300, edges=600)
+    case.senders[:400] = 0
+    x, y, w, dz = (torch.tensor(array, dtype=torch.float32) for array in (case.x, case.y, case.w, case.dz))
+    graph = gpuconv.Graph(senders=torch.tensor(case.senders), receivers=torch.tensor(case.receivers), num_nodes=300)
+    dx = gpuconv.conv_vjp(TP, x, y, w, graph, dz)[0].numpy()
+    assert abs(dx - case.expected()[1]).max() < 2e-6 * abs(dx).max() and gpuconv.workspace.stats().peak == 0
 
 
 def test_no_rows():
