@@ -97,8 +97,7 @@ def check_product(
         if kind == "Radial":
             w = Radial(device.from_host(lengths[:, None]), device.from_host(slopes))
         elif kind:
-            # The lengths stay clear of the cutoff, where the fit's own rounding would take up most of the limit.
-            w = RadialTable.fit(lambda r: r[:, None] * slopes, 1.5)(device.from_host(lengths), check=False)
+            w = RadialTable.fit(lambda r: r[:, None] * slopes, 1.0)(device.from_host(lengths), check=False)
         for options in (Options(workspace_limit=limit), Options(workspace_limit=limit, threads=1)):
             graph = Graph(
                 senders=device.from_host(senders), receivers=device.from_host(receivers), num_nodes=nodes, check=False

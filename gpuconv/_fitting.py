@@ -148,10 +148,11 @@ def _section(target: _Target, section: tuple[float, float], intervals: int, degr
     basis = _basis(section, intervals, degree, lengths)[1]
     pin = 1e4 * intervals / (section[1] - section[0])
     # The B-splines at the ends barely reach into the section, so the normal equations would lose too many digits.
-    orthogonal, triangle = np.linalg.qr(np.concatenate([pin * basis[[0, -1]], _slopes(lengths, basis)]))
-    coefficients = np.linalg.solve(
-        triangle, orthogonal.T @ np.concatenate([pin * values[[0, -1]], _slopes(lengths, values)])
-    )
+    orthogonal, triangle = np.linalg.qr(system := np.concatenate([pin * basis[[0, -1]], _slopes(lengths, basis)]))
+    wanted = np.concatenate([pin * values[[0, -1]], _slopes(lengths, values)])
+    coefficients = np.linalg.solve(triangle, orthogonal.T @ wanted)
+    # The pins magnify rounding to some 1e-12, and a second solve for what is left takes that out.
+    coefficients += np.linalg.solve(triangle, orthogonal.T @ (wanted - system @ coefficients))
 
     value_error, (slope_error, worst) = 0.0, (0.0, section[0])
     for run in target.runs(_lengths(section, _shares(intervals, max(_MEASURED, _LEAST_SAMPLES // intervals)))):

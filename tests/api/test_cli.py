@@ -34,6 +34,11 @@ def test_check(device):
     assert len(outcomes) == 11 and all(outcome.passed for outcome in outcomes), outcomes
 
 
+def test_the_fit_leaves_the_checks_limit_to_the_kernels():
+    tp = gpuconv.TensorProduct.channelwise("32x0e+32x1o", "0e+1o")
+    assert _check.check_product(named_device("cpu"), "", tp, 12, "float64", kind="RadialTable").error < 5e-14
+
+
 def test_check_sees_one_slightly_wrong_path(capsys, monkeypatch):
     def wrong(*arguments, **options):
         dx, dy, dw = right(*arguments, **options)
