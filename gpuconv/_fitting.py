@@ -31,6 +31,8 @@ _FITTED, _MEASURED = 4, 16
 _LEAST_SAMPLES = 2048
 # The largest error may lie between samples.
 _MARGIN = 1.1
+# One kink spoils about a hundredth of a section.
+_WIDESPREAD = 0.125
 _NUMBERS_AT_ONCE = 1 << 20
 
 
@@ -47,6 +49,8 @@ class _Section(NamedTuple):
     slope_error: float
     worst: float
     """The length at which the slope is furthest off."""
+    spread: float
+    """The share of the section in which it is a hundredth as far off, or more."""
 
     @property
     def error(self) -> float:
@@ -62,7 +66,9 @@ def fit(function: Callable[[Reals], Any], bounds: tuple[float, ...], tolerance: 
     best, failure = None, None
     for degree in _DEGREES:
         try:
-            sections = [_refined(target, section, degree, tolerance) for section in pairwise(bounds)]
+            # What overflows shows as an error that is not finite.
+            with np.errstate(all="ignore"):
+                sections = [_refined(target, section, degree, tolerance) for section in pairwise(bounds)]
         except _Unfitted as error:
             failure = failure or error
             continue
@@ -74,7 +80,35 @@ def fit(function: Callable[[Reals], Any], bounds: tuple[float, ...], tolerance: 
             break
     if best is None:
         raise ValueError(str(failure))
-    return best
+    if not math.isfinite(largest_number(best.knots, best.coefficients) * target.unit):
+        raise ValueError(
+            f"function reaches {target.value * target.unit:.1e}, at which its spline or the slopes overflow float64; "
+            "expected smaller weights: scale them down"
+        )
+    return best._replace(coefficients=best.coefficients * target.unit)
+
+
+def largest_number(knots: Knots, coefficients: Reals) -> float:
+    """A bound on what a kernel meets as it computes values and slopes. It is NaN if a coefficient is."""
+    scale = max(
+        count / (end - begin) for count, (begin, end) in zip(knots.intervals, pairwise(knots.bounds), strict=True)
+    )
+    return float(np.abs(coefficients).max(initial=1.0)) * max(1.0, 2 * scale)
+
+
+def spline(knots: Knots, coefficients: Reals, lengths: Reals, order: int = 0) -> Reals:
+    """Derivative `order` of a fitted spline, in NumPy. It is zero past the last knot."""
+    bounds, intervals = np.array(knots.bounds), np.array(knots.intervals)
+    section = np.searchsorted(bounds[1:-1], lengths, side="right")
+    scale = (intervals / np.diff(bounds))[section]
+    place = (np.minimum(lengths, bounds[-1]) - bounds[section]) * scale
+    cell = np.minimum(place.astype(int), intervals[section] - 1)
+    polynomials = np.array(basis_polynomials(knots.degree, order))
+    factors = np.vander(place - cell, polynomials.shape[1], increasing=True) @ polynomials.T
+    factors *= (scale**order * (lengths <= bounds[-1]))[:, None]
+    first = (np.cumsum(intervals + knots.degree) - intervals - knots.degree)[section] + cell
+    values: Reals = np.einsum("ln,lnw->lw", factors, coefficients[first[:, None] + np.arange(knots.degree + 1)])
+    return values
 
 
 class _Target:
@@ -83,16 +117,22 @@ class _Target:
     def __init__(self, function: Callable[[Reals], Any], bounds: tuple[float, ...]) -> None:
         self._function, self.bounds = function, bounds
         self.width, self.single = 0, True
+        self.unit = 1.0
+        """A power of two that values are divided by, so that the fit of a huge function does not overflow."""
         self(np.array([bounds[0], (bounds[0] + bounds[1]) / 2]))
-        self.value = self.slope = np.finfo(float).tiny
+        self.value = self.slope = float(np.finfo(float).tiny)
         self.varies = False
         """Whether it takes many values, as a function with a few steps does not."""
         for section in pairwise(bounds):
             for lengths in self.runs(_lengths(section, np.linspace(0, 1, _LEAST_SAMPLES + 1))):
                 values = self(lengths)
+                self.value = max(self.value, float(np.abs(values).max()))
+                unit = 2.0 ** max(0, math.frexp(self.value)[1] - 1)
+                self.unit, self.value, values = self.unit * unit, self.value / unit, values / unit
                 self.varies |= bool(np.diff(values, axis=0).any(axis=1).mean() > 0.5)
-                self.value = max(self.value, np.abs(values).max())
-                self.slope = max(self.slope, np.abs(_slopes(lengths, values)).max())
+                self.slope = max(self.slope / unit, float(np.abs(_slopes(lengths, values)).max()))
+        # A function that is all but constant has no slope to speak of.
+        self.slope = max(self.slope, 1e-3 * self.value / (bounds[-1] - bounds[0]))
 
     def __call__(self, lengths: Reals) -> Reals:
         with np.errstate(all="ignore"):
@@ -103,12 +143,23 @@ class _Target:
         if values.shape != (len(lengths), width) or not width:
             right = f"({len(lengths)}, {width or 'weight_numel'})"
             raise ValueError(f"function returned shape {values.shape} for {len(lengths)} lengths; expected {right}")
-        if len(bad := lengths[~np.isfinite(values).all(axis=1)]):
-            advice = "a larger `start`" if bad[0] < sum(self.bounds[:2]) / 2 else "a `start` and `cutoff` that avoid it"
-            raise ValueError(f"function is not finite at length {bad[0]:.6g}; expected finite weights: pass {advice}")
         with np.errstate(over="ignore"):
+            values = values.astype(np.float64, copy=False)
             self.width, self.single = width, self.single and bool((values.astype(np.float32) == values).all())
-        return values.astype(np.float64, copy=False)
+        if len(bad := lengths[~np.isfinite(values).all(axis=1)]):
+            raise ValueError(
+                f"function is not finite at length {bad[0]:.6g}; expected finite weights: {self._remedy(bad[0])}"
+            )
+        return values / self.unit
+
+    def _remedy(self, bad: float) -> str:
+        with np.errstate(all="ignore"):
+            values = np.asarray(self._function(np.linspace(self.bounds[0], self.bounds[-1], 64)))
+        if not np.isfinite(values).all(axis=-1).any():
+            return "it has none at any length that was tried"
+        return (
+            "pass a larger `start`" if bad < sum(self.bounds[:2]) / 2 else "pass a `start` and `cutoff` that avoid it"
+        )
 
     def runs(self, lengths: Reals) -> Iterator[Reals]:
         """Each starts with the last of the one before."""
@@ -154,17 +205,23 @@ def _section(target: _Target, section: tuple[float, float], intervals: int, degr
     # The pins magnify rounding to some 1e-12, and a second solve for what is left takes that out.
     coefficients += np.linalg.solve(triangle, orthogonal.T @ (wanted - system @ coefficients))
 
-    value_error, (slope_error, worst) = 0.0, (0.0, section[0])
-    for run in target.runs(_lengths(section, _shares(intervals, max(_MEASURED, _LEAST_SAMPLES // intervals)))):
+    lengths = _lengths(section, _shares(intervals, max(_MEASURED, _LEAST_SAMPLES // intervals)))
+    value_errors, slope_errors = [], []
+    for run in target.runs(lengths):
         rows, basis = _basis(section, intervals, degree, run)
         errors = basis @ coefficients[rows] - target(run)
-        slopes = np.abs(_slopes(run, errors)).max(axis=1)
-        value_error = max(value_error, np.abs(errors).max())
-        slope_error, worst = max((slope_error, worst), (slopes.max(), run[slopes.argmax() :][:2].mean()))
-    # A function that is all but constant has no slope to speak of.
-    slope = max(target.slope, 1e-3 * target.value / (target.bounds[-1] - target.bounds[0]))
+        value_errors.append(np.abs(errors).max(axis=1))
+        slope_errors.append(np.abs(_slopes(run, errors)).max(axis=1))
+    # Python's `max` and every comparison would pass over a NaN.
+    values, slopes = (
+        np.nan_to_num(np.concatenate(one), nan=np.inf, posinf=np.inf) for one in (value_errors, slope_errors)
+    )
     return _Section(
-        coefficients, float(_MARGIN * value_error / target.value), float(_MARGIN * slope_error / slope), worst
+        coefficients,
+        float(_MARGIN * values.max() / target.value),
+        float(_MARGIN * slopes.max() / target.slope),
+        lengths[slopes.argmax() :][:2].mean(),
+        (slopes >= slopes.max() / 100).mean(),
     )
 
 
@@ -185,14 +242,34 @@ def _refined(target: _Target, section: tuple[float, float], degree: int, toleran
     return found
 
 
+def _noise(target: _Target, section: tuple[float, float], last: _Section) -> float:
+    """The noise around the worst length, over the largest value, if that is enough to explain the error there.
+
+    High differences cancel what is smooth, and their median passes over a kink or a jump.
+    """
+    step = (section[1] - section[0]) / (_MOST_INTERVALS * _MEASURED)
+    middle = min(max(last.worst, section[0] + 65 * step), section[1] - 65 * step)
+    differences = np.abs(np.diff(target(middle + step * np.arange(-64, 65)), 7, axis=0)).max(axis=1)
+    # That of seventh differences is 40 standard deviations, and the worst slope is off by up to 100 in a step.
+    noise = float(np.median(differences)) / 40
+    return noise / target.value if 1000 * noise / step >= last.slope_error * target.slope else 0.0
+
+
 def _advice(target: _Target, section: tuple[float, float], last: _Section, least: float, tolerance: float) -> str:
     near = 4 * (section[1] - section[0]) / _MOST_INTERVALS
     if target.single and target.varies:
         advice = "it computes in less than float64, and rounding hides its slopes"
+    elif noise := _noise(target, section, last):
+        advice = (
+            f"it has noise of about {noise:.0e} of its largest value, which hides its slopes: "
+            "compute all of it in float64, with no rounding or randomness, or pass a larger `tolerance`"
+        )
+    elif last.spread > _WIDESPREAD:
+        advice = "it has noise, kinks or fast oscillations in many places: smooth it, or pass a larger `tolerance`"
     elif last.worst < target.bounds[0] + near:
         advice = "pass a larger `start`"
     elif last.worst > target.bounds[-1] - near:
-        advice = "pass a smaller `cutoff`, or see that it computes in float64"
+        advice = "pass a smaller `cutoff`"
     else:
         advice = f"if it has a kink or a jump within {near:.1g} of there, pass that exact length in `breaks`"
     return (

@@ -24,6 +24,9 @@ _MOST_BREAKS = 30
 _LEAST_TOLERANCE = 1e-10
 # A share of the whole range. In a shorter section, float32 rounding would swamp the slopes.
 _LEAST_SECTION = 1e-3
+# A share of the longest length, and a length. In a shorter range, float64 could not tell the samples apart.
+_LEAST_RANGE, _LEAST_LENGTH = 1e-9, 1e-200
+_LARGEST = {dtype: float(np.finfo(dtype).max) for dtype in ("float32", "float64")}
 
 
 class Tabulated(NamedTuple):
@@ -61,6 +64,7 @@ class RadialTable:
     _knots: Knots
     _source: Source
     _numbers: Constant
+    _largest: float
 
     def __init__(self, *arguments: object, **keywords: object) -> None:
         raise TypeError("RadialTable is called; expected RadialTable.fit(function, cutoff)")
@@ -97,6 +101,9 @@ class RadialTable:
         start, cutoff, tolerance = real("start", start), real("cutoff", cutoff), real("tolerance", tolerance)
         if not start < cutoff:
             raise ValueError(f"cutoff is {cutoff}; expected more than start, which is {start}")
+        resolved = max(_LEAST_RANGE * max(abs(start), abs(cutoff)), _LEAST_LENGTH)
+        if cutoff - start < resolved:
+            raise ValueError(f"cutoff is {cutoff}; expected at least {resolved:.2g} more than start, which is {start}")
         if not _LEAST_TOLERANCE <= tolerance < 1:
             raise ValueError(f"tolerance is {tolerance}; expected at least {_LEAST_TOLERANCE}, and less than 1")
         if isinstance(breaks, str) or not isinstance(breaks, Iterable):
@@ -106,7 +113,7 @@ class RadialTable:
             raise ValueError(
                 f"breaks is {reprlib.repr(inner)}; expected at most {_MOST_BREAKS}, from {start} to {cutoff}"
             )
-        bounds, least = tuple(sorted({start, *inner, cutoff})), _LEAST_SECTION * (cutoff - start)
+        bounds, least = tuple(sorted({start, *inner, cutoff})), max(_LEAST_SECTION * (cutoff - start), resolved)
         for first, second in pairwise(bounds):
             if second - first < least:
                 raise ValueError(f"breaks puts knots at {first} and {second}; expected them at least {least:.2g} apart")
@@ -132,7 +139,19 @@ class RadialTable:
             _knots=knots,
             _source=Source(knots=json.dumps(knots)),
             _numbers=constant(padded),
+            _largest=_fitting.largest_number(knots, coefficients),
         )
+
+    @property
+    def _coefficients(self) -> NDArray[np.float64]:
+        return self._numbers.row.reshape(self._knots.rows, -1)[:, : self.weight_numel]
+
+    def _check_range(self, dtype: str) -> None:
+        if not self._largest <= (most := _LARGEST.get(dtype, _LARGEST["float64"])):
+            raise ValueError(
+                f"the table's weights or slopes reach {self._largest:.1e}; expected at most {most:.1e}, as x has "
+                f"dtype {dtype}: {'use float64, or ' * (dtype == 'float32')}fit smaller weights"
+            )
 
     def __call__(self, lengths: Any, *, check: bool = True) -> Tabulated:
         """What stands for w, given (num_edges,) float32 or float64 lengths. Its gradient has their shape.
@@ -158,11 +177,10 @@ class RadialTable:
 
     def __getstate__(self) -> dict[str, Any]:
         """The coefficients are those of uniform B-splines, as bytes, which torch's `weights_only` admits."""
-        coefficients = self._numbers.row.reshape(self._knots.rows, -1)[:, : self.weight_numel]
         return {
             "format": _FORMAT,
             "knots": tuple(self._knots),
-            "coefficients": bytearray(coefficients.astype("<f8").tobytes()),
+            "coefficients": bytearray(self._coefficients.astype("<f8").tobytes()),
             "errors": (self.tolerance, self.value_error, self.slope_error),
         }
 

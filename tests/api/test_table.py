@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import gpuconv
-from gpuconv import RadialTable
+from gpuconv import RadialTable, _fitting
 from gpuconv.interop import named_device
 
 from ..oracle import assert_segments, module_of, random_mixture, sample, small
@@ -146,6 +146,10 @@ def test_a_stored_table_of_format_1():
         table.__setstate__({"format": 99})
 
 
+def noisy(smooth, size):
+    return lambda r: (smooth(r) * (1 + size * np.modf(np.sin(12345.678 * r) * 43758.5453)[0]))[:, None]
+
+
 @pytest.mark.parametrize(
     ("function", "arguments", "error", "message"),
     [
@@ -154,6 +158,15 @@ def test_a_stored_table_of_format_1():
         (lambda r: np.sqrt(r[:, None]), {}, ValueError, r"near length (0\.00|\d\.\d+e-).*`start`"),
         (lambda r: np.sin(r[:, None].astype("f4")), {"tolerance": 1e-7}, ValueError, "less than float64"),
         (lambda r: np.sin(r[:, None].astype("f4")).astype(float), {"tolerance": 1e-7}, ValueError, "less than float64"),
+        (noisy(np.cos, 1e-5), {}, ValueError, r"noise of about \de-0[56] .*`tolerance`$"),
+        (noisy(lambda r: np.exp(-10 * r), 1e-3), {}, ValueError, "noise of about"),
+        (lambda r: np.random.default_rng(0).random((len(r), 2)), {}, ValueError, "noise of about"),
+        (lambda r: np.sin(r[:, None]).round(2), {}, ValueError, "noise.* in many places"),
+        (lambda r: np.sin(300 * r[:, None]), {}, ValueError, "fast oscillations"),
+        (lambda r: np.nan * r[:, None], {}, ValueError, "not finite .* none at any length"),
+        (lambda r: np.where(abs(r - 4) < 0.1, np.inf, r)[:, None], {}, ValueError, r"not finite at length 3\.9"),
+        (lambda r: 1e308 * np.sin(9 * r[:, None]), {}, ValueError, r"reaches 1.0e\+308, .* overflow float64"),
+        (waves(2), {"start": 5 - 1e-13}, ValueError, "cutoff is 5.0; expected at least 5e-09 more than start"),
         (lambda r: np.sqrt(5 - r[:, None]), {}, ValueError, "smaller `cutoff`"),
         (waves(2), {"breaks": [2, 2 + 1e-6]}, ValueError, "breaks puts knots at 2.0 and 2.000001"),
         (np.sin, {}, ValueError, r"function returned shape \(2,\) for 2 lengths; expected \(2, weight_numel\)"),
@@ -166,9 +179,31 @@ def test_a_stored_table_of_format_1():
         (waves(2), {"tolerance": np.nan}, ValueError, "tolerance is nan"),
     ],
 )
-def test_what_cannot_be_fitted(function, arguments, error, message):
+def test_what_cannot_be_fitted(function, arguments, error, message, monkeypatch):
+    # Giving up takes seconds otherwise.
+    monkeypatch.setattr(_fitting, "_MOST_INTERVALS", 256)
     with pytest.raises(error, match=message):
         RadialTable.fit(function, 5.0, **arguments)
+
+
+@pytest.mark.parametrize("size", [1e-300, 1e39, 1e305])
+def test_any_size_of_weights(size):
+    table = RadialTable.fit(lambda r: size * waves(5)(r), 5.0, start=0.5, breaks=[3.5])
+    lengths = np.linspace(0.5, 5, 100)
+    for order, found in enumerate(weights(table, lengths)):
+        assert_segments("weights", found / size, waves(5, order)(lengths), [5], table.error)
+
+
+@pytest.mark.parametrize("size", [1e38, 1e39])
+@pytest.mark.parametrize("array", [np.asarray, torch.tensor])
+def test_a_table_that_overflows_float32(array, size):
+    """At the smaller size only the slopes do."""
+    tp, ones, index = gpuconv.TensorProduct.channelwise("0e", "0e"), array(np.ones((1, 1), "f4")), array([0])
+    graph = gpuconv.Graph(senders=index, receivers=index, num_nodes=1)
+    fine, huge = (RadialTable.fit(lambda r, s=s: s * np.sin(9 * r[:, None]), 5.0) for s in (1, size))
+    assert gpuconv.conv(tp, ones, ones, fine(ones[0]), graph).item() == pytest.approx(np.sin(9), abs=1e-5)
+    with pytest.raises(ValueError, match=r"slopes reach .*; expected at most 3.4e\+38, .* float32: use float64"):
+        gpuconv.conv(tp, ones, ones, huge(ones[0]), graph)
 
 
 @pytest.mark.parametrize("value", [0.0, 3.0])
