@@ -39,6 +39,8 @@ class Weights(NamedTuple):
             raise TypeError(
                 f"x has dtype {dtype}; expected float32 or float64 with a table: 16 bits are too few for a length"
             )
+        if self.table is not None:
+            self.table._check_range(dtype)
 
     def on_device(
         self, device: Device, inputs: Mapping[str, Any], rows: tuple[int, ...], capturing: bool, stream: Any = None
@@ -46,6 +48,8 @@ class Weights(NamedTuple):
         """The table or the types, if there are any, for NumPy or CuPy `inputs` with so many `rows`."""
         xp = device.namespace
         if self.table:
+            # Tables with the same knots share their checked arguments, and this depends on the values.
+            self.table._check_range(inputs["x"].dtype.name)
             if self.check and xp is np:
                 _check_lengths(self.table, inputs["lengths"])
             return (device.constant(self.table._numbers, inputs["x"].dtype, capturing).memory,)
