@@ -96,21 +96,6 @@ def largest_number(knots: Knots, coefficients: Reals) -> float:
     return float(np.abs(coefficients).max(initial=1.0)) * max(1.0, 2 * scale)
 
 
-def spline(knots: Knots, coefficients: Reals, lengths: Reals, order: int = 0) -> Reals:
-    """Derivative `order` of a fitted spline, in NumPy. It is zero past the last knot."""
-    bounds, intervals = np.array(knots.bounds), np.array(knots.intervals)
-    section = np.searchsorted(bounds[1:-1], lengths, side="right")
-    scale = (intervals / np.diff(bounds))[section]
-    place = (np.minimum(lengths, bounds[-1]) - bounds[section]) * scale
-    cell = np.minimum(place.astype(int), intervals[section] - 1)
-    polynomials = np.array(basis_polynomials(knots.degree, order))
-    factors = np.vander(place - cell, polynomials.shape[1], increasing=True) @ polynomials.T
-    factors *= (scale**order * (lengths <= bounds[-1]))[:, None]
-    first = (np.cumsum(intervals + knots.degree) - intervals - knots.degree)[section] + cell
-    values: Reals = np.einsum("ln,lnw->lw", factors, coefficients[first[:, None] + np.arange(knots.degree + 1)])
-    return values
-
-
 class _Target:
     """The function, checked, with its largest value and slope."""
 
@@ -150,7 +135,8 @@ class _Target:
             raise ValueError(
                 f"function is not finite at length {bad[0]:.6g}; expected finite weights: {self._remedy(bad[0])}"
             )
-        return values / self.unit
+        scaled: Reals = values / self.unit
+        return scaled
 
     def _remedy(self, bad: float) -> str:
         with np.errstate(all="ignore"):

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 from e3nn import o3
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import gpuconv
 
@@ -25,6 +26,15 @@ def default_dtype(dtype):
         yield
     finally:
         torch.set_default_dtype(previous)
+
+
+class rounded_products(TorchDispatchMode):
+    """Imitates TF32: the float32 operands of matrix products keep ten bits."""
+
+    def __torch_dispatch__(self, operator, types, arguments=(), keywords=None):
+        if operator.overloadpacket in (torch.ops.aten.mm, torch.ops.aten.bmm) and arguments[0].dtype == torch.float32:
+            arguments = [((one.view(torch.int32) + 4096) & -8192).view(torch.float32) for one in arguments]
+        return operator(*arguments, **keywords or {})
 
 
 def e3nn_module(in1, in2, out, instructions, dtype=torch.float64, **options):
@@ -108,7 +118,8 @@ def assert_segments(name, result, expected, widths, tolerance):
     cuts = np.cumsum(widths)[:-1]
     for number, (ours, right) in enumerate(zip(np.split(result, cuts, -1), np.split(expected, cuts, -1), strict=True)):
         error, size = np.abs(ours - right).max(initial=0), np.abs(right).max(initial=0)
-        assert error <= tolerance * size, f"{name}, segment {number}: error {error:.2e} beside values of {size:.2e}"
+        message = f"{name}, segment {number}: error {error:.2e} beside values of {size:.2e}"
+        assert error <= tolerance * size < math.inf, message
 
 
 def assert_matches(tp, results, expected, dtype="float64"):

@@ -186,4 +186,5 @@ def test_rotating_the_inputs_rotates_the_result(device, sign):
         )
     before = replace(case, y=gpuconv.spherical_harmonics([0, 1, 2], vectors))
     after = replace(case, x=case.x @ first.T, y=gpuconv.spherical_harmonics([0, 1, 2], vectors @ rotation.numpy().T))
-    np.testing.assert_allclose(after.computed(device)[0], before.computed(device)[0] @ last.T, rtol=0, atol=1e-11)
+    turned = before.computed(device)[0] @ last.T
+    np.testing.assert_allclose(after.computed(device)[0], turned, rtol=0, atol=1e-11, equal_nan=False)

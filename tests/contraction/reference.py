@@ -86,7 +86,7 @@ class Case:
 def assert_close(found, expected, tolerance=1e-11):
     for ours, theirs in zip(found, expected, strict=True):
         ours, theirs = (a.detach().numpy() if isinstance(a, torch.Tensor) else np.asarray(a) for a in (ours, theirs))
-        assert ours.shape == theirs.shape
+        assert ours.shape == theirs.shape and np.isfinite(theirs).all()
         np.testing.assert_allclose(ours, theirs, rtol=0, atol=tolerance * np.abs(theirs).max(), equal_nan=False)
 
 

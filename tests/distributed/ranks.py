@@ -72,6 +72,7 @@ def own_part(group=None, **how):
 
 def assert_close(result, right, whole=None):
     size = float((right if whole is None else whole).abs().max())
+    assert np.isfinite(size)
     torch.testing.assert_close(result, right, rtol=0, atol=1e-12 * size)
 
 

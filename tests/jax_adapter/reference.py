@@ -63,6 +63,7 @@ def assert_close(results, expected, tolerance=1e-11):
     for result, right in zip(jax.tree.leaves(results), jax.tree.leaves(expected), strict=True):
         assert result.shape == right.shape
         size = np.abs(np.asarray(right)).max(initial=0)
+        assert np.isfinite(size)
         np.testing.assert_allclose(result, right, rtol=0, atol=tolerance * size, equal_nan=False)
 
 

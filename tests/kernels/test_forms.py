@@ -47,6 +47,7 @@ def assert_all_agree(device, form, values, indices, counts, expected):
     for results in (*found, evaluate(form, values, indices, counts)):
         for name, right in zip(form.wanted, expected, strict=True):
             right = right.detach().numpy()
+            assert np.isfinite(right).all()
             np.testing.assert_allclose(results[name], right, rtol=0, atol=1e-12 * np.abs(right).max(), err_msg=name)
 
 

@@ -33,7 +33,7 @@ def noise(*shape, seed=1):
 def assert_close(results, expected):
     for result, right in zip(results, expected, strict=True):
         right = right.detach().numpy() if isinstance(right, torch.Tensor) else right
-        assert result.shape == right.shape
+        assert result.shape == right.shape and np.isfinite(right).all()
         np.testing.assert_allclose(result, right, rtol=0, atol=1e-12 * np.abs(right).max())
 
 

@@ -68,7 +68,7 @@ def assert_close(results, expected, tolerance=1e-11):
         assert result.shape == right.shape
         if right.numel():
             error, size = (result - right).abs().max(), right.abs().max()
-            assert error <= tolerance * size, f"error {error:.2e} beside values of {size:.2e}"
+            assert error <= tolerance * size < torch.inf, f"error {error:.2e} beside values of {size:.2e}"
 
 
 def with_gradients(function, inputs, dz):
