@@ -40,6 +40,8 @@ is_grad_wrapper = find("torch._C._functorch:is_gradtrackingtensor")
 unwrapped = find("torch._C._functorch:get_unwrapped")
 no_transforms = find("torch._C:_DisableFuncTorch")
 check = find("torch:_check")
+has_global_hooks = find("torch.nn.modules.module:_has_any_global_hook")
+saved_tensors_hooks = find("torch._C._autograd:_top_saved_tensors_default_hooks")
 
 register_pytree_node = find("torch.utils._pytree:register_pytree_node")
 GetAttrKey = find("torch.utils._pytree:GetAttrKey")
