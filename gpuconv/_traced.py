@@ -97,10 +97,10 @@ def summed(
     framework: Framework, calls: Calls, inputs: dict[str, Any], walk: Sequence[Any], shapes: Sequence[Sequence[Any]]
 ) -> list[Any]:
     totals: list[Any] = [None] * len(shapes)
-    for text, values, results in calls:
-        for at, result in zip(results, framework.apply(text, [inputs[name] for name in values], walk), strict=True):
+    for text, values, places in calls:
+        for at, result in zip(places, framework.apply(text, [inputs[name] for name in values], walk), strict=True):
             totals[at] = result if totals[at] is None else totals[at] + result
-    return [
+    results = [
         framework.zeros(shape, inputs["x"])
         if total is None
         else total
@@ -108,6 +108,14 @@ def summed(
         else total.reshape(shape)
         for total, shape in zip(totals, shapes, strict=True)
     ]
+    if "dz" not in inputs:
+        read = [name for _, values, _ in calls for name in values]
+        for name, array in inputs.items():
+            if name not in read and getattr(array, "requires_grad", False):
+                # torch gives None, not zeros, for what no path reads, and DistributedDataParallel stops at that.
+                # The factor is 1. Unlike an added zero, it is in the derivatives of every order.
+                results[0] = results[0] * (1 + array[..., :0].sum())
+    return results
 
 
 def _alike(rows: Any, shape: Sequence[Any]) -> bool:
