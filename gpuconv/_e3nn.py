@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import importlib
 import math
 from collections.abc import Sequence
@@ -39,11 +40,12 @@ def measure(module: Any, plain: Product) -> list[Instruction]:
     # The module's own instructions hold their scales in float64; its coefficients may be float32.
     stated = replace(plain, scales=tuple(float(path.path_weight) for path in module.instructions))
     form = forward_form(stated, (EDGE,) * 4)
+    twin = _precise(module)
     pairs, ratios = list(dict.fromkeys(path[:2] for path in plain.instructions)), {}
     for first in range(0, len(pairs), _PAIRS_AT_ONCE):
         some = pairs[first : first + _PAIRS_AT_ONCE]
         values = _probe(plain, some)
-        both = evaluate(form, values, {}, {EDGE: len(values["x"])})["z"], _call(module, values)
+        both = evaluate(form, values, {}, {EDGE: len(values["x"])})["z"], _call(twin, values)
         for number, path in enumerate(plain.instructions):
             if path[:2] in some and path[:3] not in ratios:
                 ours, measured = (np.split(rows, len(some))[some.index(path[:2])] for rows in both)
@@ -70,14 +72,40 @@ def _probe(plain: Product, pairs: Sequence[tuple[int, int]]) -> dict[str, NDArra
     return values
 
 
-def _call(module: Any, values: dict[str, NDArray[np.float32]]) -> NDArray[np.float64]:
-    torch = importlib.import_module("torch")
-    like = next(buffer for buffer in module.buffers() if buffer.is_floating_point())
+def _like(module: Any) -> Any:
+    return next(buffer for buffer in module.buffers() if buffer.is_floating_point())
+
+
+def _precise(module: Any) -> Any:
+    """A copy in float64 on the CPU, where no setting of torch's, such as TF32, lowers the precision."""
+    torch, like = importlib.import_module("torch"), _like(module)
     if like.dtype not in (torch.float32, torch.float64):
         raise TypeError(f"module has dtype {like.dtype}; expected float32 or float64")
     if like.is_meta:
         raise ValueError("module is on the meta device; expected one with coefficients to measure")
-    with torch.no_grad(), torch.autocast(like.device.type, enabled=False):
+
+    def copied(part: Any) -> Any:
+        if isinstance(part, torch.Tensor):
+            return part.detach().to("cpu", torch.float64 if part.is_floating_point() else part.dtype)
+        if isinstance(part, torch.jit.ScriptModule):
+            return copy.deepcopy(part).to("cpu", torch.float64)
+        if not isinstance(part, torch.nn.Module):
+            return part
+        # A deep copy would also copy all that its hooks and attributes reach, and may fail on that.
+        twin = object.__new__(type(part))
+        vars(twin).update({name: copied(value) for name, value in vars(part).items()}, _compiled_call_impl=None)
+        for group in ("_parameters", "_buffers", "_modules"):
+            vars(twin)[group] = {name: copied(value) for name, value in vars(part)[group].items()}
+        return twin
+
+    # A wrapper, such as torch.compile's, would call the original from any copy.
+    return module if "forward" in vars(module) else copied(module)
+
+
+def _call(module: Any, values: dict[str, NDArray[np.float32]]) -> NDArray[np.float64]:
+    torch, like = importlib.import_module("torch"), _like(module)
+    # A copy shares the original's TorchScript code, which must not be specialised for these calls.
+    with torch.no_grad(), torch.autocast(like.device.type, enabled=False), torch.jit.optimized_execution(False):
         x, y, w = (torch.from_numpy(values[name]).to(like) for name in "xyw")
         result = module(x, y, w[0] if module.shared_weights else w.expand(len(x), -1)) if w.numel() else module(x, y)
     return np.asarray(result.cpu().numpy(), dtype=np.float64)
@@ -92,6 +120,6 @@ def _ratio(label: str, ours: NDArray[np.float64], measured: NDArray[np.float64])
     if not residual <= _RESIDUAL * size:
         raise ValueError(
             f"module differs from every multiple of the Clebsch-Gordan product by {residual / size:.1e} "
-            f"on {label}; expected at most {_RESIDUAL}: are its coefficients damaged, or is TF32 on?"
+            f"on {label}; expected at most {_RESIDUAL}: are its coefficients damaged?"
         )
     return math.copysign(1.0, ratio) if math.isclose(abs(ratio), 1.0, rel_tol=_SNAP) else ratio

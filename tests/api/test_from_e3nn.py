@@ -1,5 +1,8 @@
 """from_e3nn follows the live module, whatever signs and scales it holds."""
 
+from unittest import mock
+
+import e3nn
 import numpy as np
 import pytest
 import torch
@@ -8,7 +11,7 @@ import gpuconv
 from gpuconv._bench.problems import problem
 from gpuconv.interop import named_device
 
-from ..oracle import assert_matches, e3nn_module, module_of, random_mixture, random_product, sample
+from ..oracle import assert_matches, e3nn_module, module_of, random_mixture, random_product, rounded_products, sample
 
 PATHS = [(0, 1, 0, "uvu", True), (1, 0, 0, "uvu", True, 0.3), (0, 1, 1, "uvu", True), (1, 1, 1, "uvu", True)]
 ARGUMENTS = "3x1e+3x2e", "1e+2x2e", "3x2e+3x3e", PATHS
@@ -55,7 +58,18 @@ def test_float32_coefficients_snap_to_exact_ones():
     assert_agrees(scaled(-1.0, torch.float32).double(), scaled(-1.0))
 
 
-@pytest.mark.parametrize("damage", [torch.linspace(1, 1.001, 5, dtype=torch.float64), np.nan])
+@pytest.mark.parametrize("scripted", [False, True])
+def test_lowered_precision_spoils_nothing_and_the_module_stays_as_it_is(scripted):
+    with mock.patch.dict(e3nn._OPT_DEFAULTS, jit_mode="script" if scripted else "eager", jit_script_fx=scripted):
+        module = scaled(-1.0, torch.float32)
+    before = [(buffer, buffer.clone()) for buffer in module.buffers()]
+    with rounded_products():
+        assert_agrees(module, scaled(-1.0))
+    for buffer, (same, values) in zip(module.buffers(), before, strict=True):
+        assert buffer is same and buffer.dtype == torch.float32 and torch.equal(buffer, values)
+
+
+@pytest.mark.parametrize("damage", [torch.linspace(1, 1.001, 5, dtype=torch.float64), np.nan, np.inf])
 def test_damaged_coefficients_are_refused(damage):
     with pytest.raises(ValueError, match=r"module differs .* path 0: 3x1e x 2x2e -> 3x2e"):
         gpuconv.TensorProduct.from_e3nn(scaled(damage))
