@@ -12,7 +12,7 @@ from torch.nn import Module
 
 from .._graph import Graph
 from ..interop.torch.tensors import same
-from ..nn._watch import version
+from .swap import refuse_tracing
 
 
 class Embedding(NamedTuple):
@@ -20,9 +20,11 @@ class Embedding(NamedTuple):
 
     modules: tuple[Module, ...]
     evaluate: Callable[..., tuple[Tensor, Tensor | None]]
-    """Takes (n,) lengths and float64 copies of the modules. Gives that input, and any factor on the weights."""
+    """Takes (n,) lengths and the modules. Gives that input, and any factor on the weights."""
     cutoff: float
     breaks: tuple[float, ...] = ()
+    owners: tuple[Module, ...] = ()
+    """Those that the model calls and that `evaluate` stands in for."""
 
 
 class Embedded(NamedTuple):
@@ -39,15 +41,21 @@ class Call:
         self.embedded: Embedded | None = None
         self.span: tuple[float, float] | None = None
         """The shortest and longest of the embedded lengths, once they have been read."""
+        self.sample: Any = None
+        """Some of the embedded edges, on which tables are checked."""
+        self.probed: dict[bytes, Any] = {}
+        """The embedding of that sample and of a table's fixed lengths, by those lengths."""
+        self.network: Module | None = None
+        """The radial network whose result goes straight to the convolution that is running."""
         self.edge_index: Tensor | None = None
         """For a model that hands its convolutions the rows separately."""
         self.species: tuple[Tensor, Tensor] | None = None
         """Each node's species and attributes, if those are a function of the species and the parameters alone."""
-        self._versions: list[int] = []
+        self._versions: list[tuple[int, bool]] = []
         self._sorted: tuple[Tensor, Graph] | None = None
 
     def embed(self, embedded: Embedded) -> None:
-        self.embedded, self.span = embedded, None
+        self.embedded, self.span, self.sample, self.probed = embedded, None, None, {}
         self._versions = _versions(embedded)
 
     def edited(self) -> bool:
@@ -61,8 +69,15 @@ class Call:
         return self._sorted[1]
 
 
-def _versions(embedded: Embedded) -> list[int]:
-    return [] if torch.compiler.is_dynamo_compiling() else [version(one) for one in embedded if one is not None]
+def version(tensor: Tensor) -> int:
+    """Rises with each edit in place, but for those through `.data` or in inference mode."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def _versions(embedded: Embedded) -> list[tuple[int, bool]]:
+    if torch.compiler.is_dynamo_compiling():
+        return []
+    return [(version(one), one.requires_grad and not one._backward_hooks) for one in embedded if one is not None]
 
 
 _thread = threading.local()
@@ -73,6 +88,7 @@ def current() -> Call | None:
 
 
 def during(call: Call | None, function: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+    refuse_tracing()
     outer, _thread.call = current(), call
     try:
         return function(*arguments, **keywords)

@@ -7,11 +7,20 @@ from typing import Any, NamedTuple
 
 from .call import Embedding
 from .product import Product
-from .swap import Role
+from .swap import Role, log
 
 
 class Model(Role):
     """The module whose `forward` runs all the layers."""
+
+    def __new__(cls, *arguments: Any, **keywords: Any) -> Any:
+        if arguments or keywords:
+            log.warning(
+                "a %s that is built from the class of an accelerated one, as MACECalculator does for compile_mode, "
+                "is plain and does not use gpuconv: leave out compile_mode, or accelerate the new model",
+                cls.__name__,
+            )
+        return super().__new__(cls, *arguments, **keywords)
 
     def _embedding(self) -> Embedding | str:
         """Its present embedding of the lengths, or the reason why that cannot be tabulated."""

@@ -26,8 +26,8 @@ class MACE(Model):
 
     def _embedding(self) -> Embedding | str:
         block: Any = self.radial_embedding
-        known = isinstance(self.radial_embedding, RadialEmbedding) and is_a(block.cutoff_fn, "mace", "PolynomialCutoff")
-        if not known:
+        known = isinstance(self.radial_embedding, RadialEmbedding) and is_a(block, "mace", "RadialEmbeddingBlock")
+        if not known or not is_a(block.cutoff_fn, "mace", "PolynomialCutoff"):
             return "the model does not have a RadialEmbeddingBlock with a polynomial cutoff"
         if hasattr(block, "distance_transform"):
             return "its distance transform depends on the species"
@@ -51,6 +51,14 @@ class RadialEmbedding(Role):
 class Convolution(Product):
     NAME = "mace convolution"
 
+    def __call__(self, x: Tensor, y: Tensor, weight: Any = None, edge_index: Tensor | None = None) -> Any:
+        if edge_index is None:
+            return super().__call__(x, y, weight)
+        if self.fuses():
+            return super().__call__(x, y, weight, edge_index)
+        messages = super().__call__(x[edge_index[0]], y, weight)
+        return messages.new_zeros(x.shape[0], messages.shape[1]).index_add(0, edge_index[1], messages)
+
     def forward(self, x: Tensor, y: Tensor, weight: Any = None, edge_index: Tensor | None = None) -> Tensor:
         if edge_index is None:
             return super().forward(x, y, weight)
@@ -61,9 +69,13 @@ class Interaction(Role):
     """Activation checkpointing runs a layer again outside the model's call, and it has to do the same there."""
 
     NAME = "mace interaction"
+    conv_tp: Any
+    conv_tp_weights: Any
 
     def forward(self, *arguments: Any, **keywords: Any) -> Any:
-        return during(current() or Call(), super().forward, *arguments, **keywords)
+        call = current() or Call()
+        call.network = self.conv_tp_weights if self.conv_tp.fuses() else None
+        return during(call, super().forward, *arguments, **keywords)
 
 
 def _fuse(layer: Any) -> None:

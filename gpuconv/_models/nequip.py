@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from .._graph import Graph
+from ..nn._watch import intercepted
 from .call import Call, Embedded, Embedding, current, during
 from .family import Family, Model
 from .product import Product
@@ -48,7 +49,6 @@ def _chain(model: Any) -> tuple[Any, ...]:
 
 
 def _evaluate(lengths: Tensor, normalizer: Any, encoding: Any, factor: Any) -> tuple[Tensor, None]:
-    encoding._output_dtype = torch.float64
     data = {"edge_vectors": torch.nn.functional.pad(lengths[:, None], (0, 2)), "edge_lengths": lengths[:, None]}
     return factor(encoding(normalizer(data)))[factor.out_field], None
 
@@ -77,10 +77,14 @@ class TypeEmbedding(Role):
 
 class Interaction(Role):
     NAME = "nequip interaction"
+    tp_scatter: Any
+    edge_mlp: Any
 
     def forward(self, data: Any) -> Any:
         call = current() or Call()
         call.edge_index = data["edge_index"]
+        fused = isinstance(self.tp_scatter, Scatter) and self.tp_scatter.tp.fuses() and not intercepted(self.tp_scatter)
+        call.network = self.edge_mlp if fused else None
         # A module of the user's may have made the attributes depend on more than the species.
         if call.species is not None and call.species[1] is not data["node_attrs"]:
             call.species = None
@@ -95,8 +99,11 @@ class Scatter(Role):
     tp: Product
 
     def forward(self, x: Tensor, edge_attr: Tensor, edge_weight: Any, edge_dst: Tensor, edge_src: Tensor) -> Tensor:
+        if not self.tp.fuses():
+            messages: Tensor = super().forward(x, edge_attr, edge_weight, edge_dst, edge_src)
+            return messages
         call = current()
-        if call is None or call.edge_index is None:
+        if call is None or call.edge_index is None or intercepted(self):
             graph = Graph(senders=edge_src, receivers=edge_dst, num_nodes=x.shape[0])
         else:
             graph = call.graph(call.edge_index, 1, x.shape[0])

@@ -10,9 +10,9 @@ from torch import Tensor
 from .._conv import conv
 from .._graph import Graph
 from .._tensor_product import TensorProduct
-from ..nn._watch import Watch
+from ..nn._watch import Watch, intercepted, warn_once
 from .radial import Deferred
-from .swap import Role, as_plain, own_class, swap
+from .swap import Role, own_class, refuse_tracing, subclass, swap
 
 _HOOK = "gpuconv"
 
@@ -33,11 +33,18 @@ class Product(Role):
         result: Tensor = conv(self._measured(), x, y, weight.made() if isinstance(weight, Deferred) else weight, graph)
         return result
 
+    def fuses(self) -> bool:
+        if intercepted(self):
+            warn_once(self, "a convolution runs unfused, as its tensor product has a hook or a wrapper")
+            return False
+        return True
+
     def _measured(self) -> TensorProduct:
+        refuse_tracing()
         if not torch.compiler.is_dynamo_compiling() and self._gpuconv_read.changed(self._coefficients()):
             self._gpuconv_tp = None
         if self._gpuconv_tp is None:
-            self._gpuconv_tp = TensorProduct.from_e3nn(as_plain(self))
+            self._gpuconv_tp = _measure(self)
             self._gpuconv_read = Watch(self._coefficients())
         return self._gpuconv_tp
 
@@ -63,6 +70,18 @@ class Product(Role):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]
         self._watch()
+
+
+class _Unhooked(Role):
+    def __call__(self, *arguments: Any) -> Any:
+        return super().forward(*arguments)
+
+
+def _measure(module: Any) -> TensorProduct:
+    """Without its hooks and wrappers, which go on running around the new `forward`."""
+    view: Any = object.__new__(subclass(_Unhooked, own_class(module)))
+    vars(view).update({name: value for name, value in vars(module).items() if name != "forward"})
+    return TensorProduct.from_e3nn(view)
 
 
 def _measure_again(module: Product, keys: object) -> None:
@@ -91,7 +110,7 @@ def replace(module: Any, role: type[Product] = Product) -> str | None:
         return "torch has parametrised it"
     if not isinstance(module, Product):
         try:
-            tp = TensorProduct.from_e3nn(module)
+            tp = _measure(module)
         except (TypeError, ValueError) as error:
             return str(error)
         product = swap(module, role)

@@ -8,23 +8,27 @@ import torch
 from torch import Tensor
 
 from .._radial import Radial
-from . import tables
+from ..nn._watch import intercepted, warn_once
+from . import layers, tables
 from .call import Call, current
-from .swap import Role, as_plain, is_a
+from .fits import Stored
+from .swap import Role
 
 
 class Network(Role):
     NAME = "radial network"
     _gpuconv_label: str
-    _gpuconv_table: tables.Stored | None
+    _gpuconv_table: Stored | None
     """None unless it is to be tabulated."""
 
     def forward(self, features: Tensor) -> Any:
         call = current()
-        # A hook is owed the weights themselves.
-        return (
-            super().forward(features) if call is None or self._forward_hooks else Deferred(self, call, features, None)
-        )
+        if call is None:
+            return super().forward(features)
+        if call.network is self and not intercepted(self):
+            return Deferred(self, call, features, None)
+        warn_once(self, f"{self._gpuconv_label} runs exactly and stores its weights, as a hook or a wrapper reads them")
+        return super().forward(features)
 
 
 class Deferred:
@@ -43,40 +47,11 @@ class Deferred:
             tabulated = tables.look_up(self.network, self.call, self.features, self.factor)
             if tabulated is not None:
                 return tabulated
-        layers = _layers(self.network)
-        last = _linear(layers[-1]) if layers else None
-        if last is None:
-            weights = as_plain(self.network).forward(self.features)
-            return weights if self.factor is None else weights * self.factor
-        hidden, (matrix, bias) = self.features, last
-        for layer in layers[:-1]:
-            hidden = layer(hidden)
-        if bias is not None:
-            hidden, matrix = torch.nn.functional.pad(hidden, (0, 1), value=1.0), torch.cat([matrix, bias[None]])
+        hidden, last = layers.split(self.network, self.features)
+        matrix = None if last is None else last.weight * last.scale
+        if last is not None and last.bias is not None and matrix is not None:
+            hidden, matrix = torch.nn.functional.pad(hidden, (0, 1), value=1.0), torch.cat([matrix, last.bias[None]])
         if self.factor is not None:
             hidden = hidden * self.factor
         # On the CPU this was faster than stored weights for every model and size tried, in training too.
-        return Radial(hidden, matrix)
-
-
-def _layers(network: Any) -> list[Any]:
-    """Its layers in order, if it is known to be nothing more."""
-    if is_a(network, "nequip", "ScalarMLPFunction"):
-        network = network.mlp
-    elif is_a(network, "mace", "RadialMLP"):
-        network = network.net
-    plain = is_a(network, "e3nn", "FullyConnectedNet") or is_a(network, "torch", "Sequential")
-    return list(network) if plain else []
-
-
-def _linear(layer: Any) -> tuple[Tensor, Tensor | None] | None:
-    """The matrix and bias of a layer that is linear."""
-    if layer._forward_hooks or layer._forward_pre_hooks:
-        return None
-    if is_a(layer, "e3nn", "_Layer") and layer.act is None:
-        return layer.weight / (layer.h_in * layer.var_in / layer.var_out) ** 0.5, None
-    if is_a(layer, "nequip", "ScalarLinearLayer"):
-        return layer.weight * layer.alpha, layer.bias
-    if is_a(layer, "torch", "Linear"):
-        return layer.weight.T, layer.bias
-    return None
+        return hidden if matrix is None else Radial(hidden, matrix)

@@ -21,13 +21,14 @@ class SevenNet(Model):
 
     def _embedding(self) -> Embedding | str:
         found: list[Any] = [child for child in self.children() if isinstance(child, EdgeEmbedding)]
-        if len(found) != 1 or not is_a(found[0].basis_function, "sevenn", "BesselBasis"):
+        known = len(found) == 1 and is_a(found[0], "sevenn", "EdgeEmbedding")
+        if not known or not is_a(found[0].basis_function, "sevenn", "BesselBasis"):
             return "the model does not have one EdgeEmbedding with a Bessel basis"
         basis, envelope = found[0].basis_function, found[0].cutoff_function
         if is_a(envelope, "sevenn", "XPLORCutoff"):
-            return Embedding((basis, envelope), _evaluate, float(envelope.r_cut), (float(envelope.r_on),))
+            return Embedding((basis, envelope), _evaluate, float(envelope.r_cut), (float(envelope.r_on),), (found[0],))
         if is_a(envelope, "sevenn", "PolynomialCutoff"):
-            return Embedding((basis, envelope), _evaluate, float(envelope.cutoff_length))
+            return Embedding((basis, envelope), _evaluate, float(envelope.cutoff_length), (), (found[0],))
         return f"its cutoff function, {type(envelope).__name__}, is unknown"
 
 
@@ -57,10 +58,13 @@ class Convolution(Role):
     is_parallel: bool
 
     def forward(self, data: Any) -> Any:
+        call = current() or Call()
+        call.network = self.weight_nn if self.convolution.fuses() else None
+        if call.network is None:
+            return super().forward(data)
         x = data[self.key_x]
         if self.is_parallel:
             x = torch.cat([x, data["x_ghost"]])
-        call = current() or Call()
         graph = call.graph(data[self.key_edge_idx], 1, x.shape[0])
         weights = during(call, self.weight_nn, data[self.key_weight_input])
         # Dividing x is cheaper than dividing the result, which is several times as wide.

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 from collections.abc import Iterator
 from operator import attrgetter
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch.nn import Module
@@ -13,6 +13,7 @@ from torch.nn import Module
 from .. import nn
 from .._arguments import flag
 from ..interop import type_name
+from ..nn._watch import hooked
 from . import mace, nequip, nodes, product, sevennet, tables
 from .family import Family, Model
 from .radial import Network
@@ -122,9 +123,10 @@ def _replace_beside_convolutions(module: Any, labels: dict[Module, str], record:
     elif product.is_product(module):
         record.note(label, "gpuconv's tensor product, unfused", product.replace(module))
     elif is_a(contraction := getattr(module, "symmetric_contractions", None), "mace", "SymmetricContraction"):
-        reason = None
+        reason = "it has a hook" if hooked(cast(Module, contraction)) else None
         try:
-            module.symmetric_contractions = nn.SymmetricContraction.from_mace(contraction)
+            if reason is None:
+                module.symmetric_contractions = nn.SymmetricContraction.from_mace(contraction)
         except (TypeError, ValueError) as error:
             reason = str(error)
         record.note(f"{label}.symmetric_contractions", "gpuconv's symmetric contraction", reason)

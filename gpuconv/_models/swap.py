@@ -5,6 +5,7 @@ The object stays the same, so its parameters, buffers, children, hooks and every
 
 from __future__ import annotations
 
+import inspect
 import logging
 from typing import Any, ClassVar, TypeVar
 
@@ -15,6 +16,10 @@ from . import revive
 FORMAT = 1
 """Of pickles. They hold each Role's `NAME`, and the attributes that start with `_PREFIX`."""
 _PREFIX = "_gpuconv_"
+_NO_TORCHSCRIPT = (
+    "the model is accelerated; expected a plain one, as TorchScript cannot call gpuconv: "
+    "call gpuconv.restore(model) first"
+)
 
 log = logging.getLogger("gpuconv")
 
@@ -33,13 +38,15 @@ class Role(torch.nn.Module):
         return revive, (FORMAT, self.NAME, self._plain), self.__getstate__()  # type: ignore[no-untyped-call]
 
     def __prepare_scriptable__(self) -> None:
-        raise RuntimeError(
-            "the model is accelerated; expected a plain one, as TorchScript cannot call gpuconv: "
-            "call gpuconv.restore(model) first"
-        )
+        raise RuntimeError(_NO_TORCHSCRIPT)
 
     def _release(self) -> None:
         """Undo whatever is not an attribute."""
+
+
+def refuse_tracing() -> None:
+    if torch.jit.is_tracing():  # type: ignore[attr-defined,no-untyped-call]
+        raise RuntimeError(_NO_TORCHSCRIPT)
 
 
 R = TypeVar("R", bound=Role)
@@ -51,7 +58,10 @@ _SUBCLASSES: dict[tuple[type, type], type] = {}
 def subclass(role: type, plain: type) -> type:
     """It keeps the plain name, because MACE tells models apart by that."""
     if (role, plain) not in _SUBCLASSES:
-        _SUBCLASSES[role, plain] = type(plain.__name__, (role, plain), {"_plain": plain, "__module__": role.__module__})
+        # torch.jit.trace reads the nearest annotations, and would fail on a Role's before `refuse_tracing` is reached.
+        annotations = next(filter(None, map(inspect.get_annotations, plain.__mro__)))
+        members = {"_plain": plain, "__module__": role.__module__, "__annotations__": annotations}
+        _SUBCLASSES[role, plain] = type(plain.__name__, (role, plain), members)
     return _SUBCLASSES[role, plain]
 
 
@@ -88,4 +98,7 @@ def is_a(module: Any, package: str, *names: str) -> bool:
     Going by name imports nothing, and also finds the copies of classes that `torch.package` loads.
     """
     own = own_class(module)
-    return own.__name__ in names and package in own.__module__.split(".")[:2] and "forward" not in module.__dict__
+    if own.__name__ not in names or package not in own.__module__.split(".")[:2] or "forward" in module.__dict__:
+        return False
+    # A patch of the class is a function from another package, whatever `functools.wraps` has named it.
+    return not {package, "torch"}.isdisjoint(getattr(own.forward, "__globals__", {}).get("__name__", "").split(".")[:2])

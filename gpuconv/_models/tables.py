@@ -1,71 +1,37 @@
-"""Tabulates a radial network, and decides on each call whether the table may stand for it."""
+"""Decides on each call whether a table may stand for a radial network."""
 
 from __future__ import annotations
 
-import copy
 import math
-from collections.abc import Sequence
-from typing import Any, NamedTuple, TypedDict
+from typing import Any
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
-from torch.nn import Module
 
-from .._table import RadialTable, Tabulated
+from .._table import Tabulated
 from ..interop.torch import private
 from ..interop.torch.tensors import concrete, to_host
-from .call import Call, Embedding, during
-from .swap import log
+from ..nn._watch import hooked, intercepted, warn_once
+from . import fits, probes
+from .call import Call, Embedding
+from .fits import Stored
+from .isolation import Snapshot, isolated
+from .probes import Live
 
-# At 1e-5, the forces of 7net-0 on silicon are 7e-5 eV/A off.
-_TOLERANCE = 5e-7
-# Shorter than any bond, in angstroms. The share of the cutoff serves models in larger units.
-_START, _START_SHARE = 0.5, 0.1
-# A float32 length may round to just past the cutoff.
-_ROUNDING = 1e-6
-_HOOKED = "a module has a hook"
-_OF_EVERY_MODULE = frozenset(vars(Module()))
+_HOOKED = "while it or its embedding has a hook or a wrapper, or that is edited in place"
 
 
-class Stored(TypedDict, total=False):
-    """Pickles hold this. A fit replaces it whole, so that another thread never sees half of one."""
-
-    table: RadialTable | None
-    longest: float
-    """The length up to which the table is right."""
-    weights: Tensor
-    settings: list[Any]
-    """With `weights`, all that the table was fitted to."""
-    told: set[str]
-
-
-class _Source(NamedTuple):
-    """All that the weights depend on, besides the length."""
-
-    tensors: list[Tensor]
-    settings: list[Any]
-
-
-def fit(network: Any, embedding: Embedding, source: _Source | None = None) -> Stored:
-    """Give the network a table for its present weights, unless it has one."""
-    tensors, settings = source or _source(network, embedding)
-    stored: Stored = network._gpuconv_table or Stored()
-    with private.no_transforms(), torch.no_grad():
-        # Values are compared because an edit through `.data` or NumPy leaves no other trace.
-        weights = torch.cat([tensor.flatten() for tensor in tensors])
-        if stored.get("settings") == settings and _identical(weights, stored["weights"]):
-            return stored
-        label, again = network._gpuconv_label, " again, as its weights changed" if stored else ""
-        stored = {"table": None, "weights": weights, "settings": settings, "told": set()}
-        try:
-            stored["table"], stored["longest"] = during(None, _fitted, network, embedding, tensors)
-            log.info("tabulated %s%s: %r", label, again, stored["table"])
-        except ValueError as error:
-            log.warning("left %s exact: %s", label, error)
-    network._gpuconv_table = stored
-    return stored
+def fit(network: Any, embedding: Embedding) -> None:
+    """Give the network a table for what it computes now, unless it has one. If that fails, its calls try again."""
+    live = Live(network, embedding)
+    network._gpuconv_table = network._gpuconv_table or Stored()
+    if intercepted(network) or any(map(hooked, (*live.modules, *embedding.owners))):
+        return _tell(network, _HOOKED)
+    try:
+        with isolated(live.modules, live.like.device) as snapshot:
+            _examine(network, live, snapshot)
+    except Exception as error:
+        _tell(network, _failed(error))
 
 
 def look_up(network: Any, call: Call, features: Tensor, factor: Tensor | None) -> Tabulated | None:
@@ -75,39 +41,98 @@ def look_up(network: Any, call: Call, features: Tensor, factor: Tensor | None) -
     found = _looked_up(network, call, features, factor)
     if not isinstance(found, str):
         return found
-    told = network._gpuconv_table["told"]
-    if found not in told:
-        told.add(found)
-        log.warning("%s runs exactly, without its table, %s", network._gpuconv_label, found)
+    if found:
+        _tell(network, found)
     return None
 
 
-def _looked_up(network: Any, call: Call, features: Tensor, factor: Tensor | None) -> Tabulated | str | None:
+def _tell(network: Any, reason: str) -> None:
+    warn_once(network, f"{network._gpuconv_label} runs exactly, without its table, {reason}")
+
+
+def _failed(error: Exception) -> str:
+    """The user's code may fail on our lengths alone. If it fails on the model's too, the exact call raises."""
+    return f"while it cannot be checked, as it raises {error!r}"
+
+
+def _looked_up(network: Any, call: Call, features: Tensor, factor: Tensor | None) -> Tabulated | str:
+    """The table, or the reason against it. That is empty if there is nothing new to say."""
     embedded = call.embedded
     embedding = call.model._embedding() if embedded else ""
     if not embedded or isinstance(embedding, str) or features is not embedded.features or factor is not embedded.factor:
         return "while its input is not the model's own embedding of the lengths"
-    source = _source(network, embedding)
-    tensors = source.tensors
-    if call.edited() or _HOOKED in source.settings:
-        return "while it or its embedding has a hook, or that is edited in place"
-    if call.training and torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
-        return "while it is being trained"
     lengths = embedded.lengths.reshape(-1)
-    if not concrete(lengths) or any(map(private.is_wrapped, tensors)):
+    live = Live(network, embedding, lengths)
+    if call.edited() or any(map(hooked, live.modules)) or any(map(intercepted, embedding.owners)):
+        return _HOOKED
+    if live.differentiated and lengths.requires_grad and not (features if factor is None else factor).requires_grad:
+        return "while its embedding has no gradient by the lengths"
+    trainable = [tensor for tensor in live.tensors if tensor.requires_grad and live.differentiated]
+    if call.training and trainable:
+        return "while it is being trained"
+    if not concrete(lengths) or any(map(private.is_wrapped, live.tensors)):
         return "while it is traced or transformed, as its weights and the lengths cannot be checked then"
-    stored = fit(network, embedding, source)
-    if (table := stored["table"]) is None or not len(lengths):
-        return None
+    if not len(lengths):
+        return ""
     if call.span is None:
-        shortest, longest = to_host(torch.stack(torch.aminmax(lengths.detach()))).tolist()
+        shortest, longest = to_host(torch.stack(torch.aminmax(lengths.detach())).double()).tolist()
         call.span = shortest, longest
-    if not call.span[0] >= table.start * (1 + _ROUNDING):
-        return f"while two atoms are nearer than {table.start:g}"
-    if not call.span[1] <= stored["longest"]:
-        return f"while an edge is longer than the cutoff, {table.cutoff:g}"
-    tripwire = _Tripwire.apply(network._gpuconv_label, *tensors)  # type: ignore[no-untyped-call]
-    return table((lengths + tripwire).to(features.dtype), check=False)
+    if not call.span[0] >= (start := fits.start_of(embedding.cutoff)) * (1 + fits.ROUNDING):
+        return f"while two atoms are nearer than {start:g}"
+    if call.span[1] == math.inf:
+        return "while an edge is infinitely long"
+    if call.sample is None:
+        call.sample = probes.sample(embedded, call.span[1])
+    try:
+        with isolated(live.modules, lengths.device) as snapshot:
+            stored = _checked(network, live, snapshot, call, call.span[1])
+    except Exception as error:
+        return _failed(error)
+    if isinstance(stored, str):
+        return stored
+    assert stored["table"] is not None
+    if trainable:
+        lengths = lengths + _Tripwire.apply(network._gpuconv_label, *trainable)  # type: ignore[no-untyped-call]
+    return stored["table"](lengths.to(features.dtype), check=False)
+
+
+def _checked(network: Any, live: Live, snapshot: Snapshot, call: Call, longest: float) -> Stored | str:
+    """One run of the network tells whether it has changed, and whether the table fits this call's own edges."""
+    stored: Stored = network._gpuconv_table
+    fixed, own = stored["lengths"] if "lengths" in stored else fits.fixed_lengths(live.embedding.cutoff), call.sample
+    if (key := fixed.tobytes()) not in call.probed:
+        call.probed[key] = live.embed(fixed, own)
+    found, snapshot.random = live.probe(call.probed[key]), fits.is_random(stored)
+    if snapshot.changed():
+        return "while it changes its own state as it runs"
+    # The number of rows may change how a matrix product rounds, so the fixed lengths get a second try alone.
+    seen = stored.get("seen")
+    if found[: len(fixed)].tobytes() != seen and live.probe(live.embed(fixed)).tobytes() != seen:
+        stored = _examine(network, live, snapshot)
+    if stored["problem"]:
+        return ""
+    if live.reaches_outside:
+        return "while it depends on a tensor that is being differentiated, and that a table would drop"
+    if not longest <= stored["longest"]:
+        return f"while an edge is longer than the cutoff, {live.embedding.cutoff:g}"
+    found = found[len(fixed) :]
+    if not live.differentiated:
+        found[:, 0] = live.values(call.probed[key])[len(fixed) :]
+    if (excess := fits.excess(stored, own.lengths, found)).max() > 1:
+        stored = _examine(
+            network, live, snapshot, min(own.lengths[excess.argmax()], live.embedding.cutoff * (1 - fits.ROUNDING))
+        )
+        if stored["problem"]:
+            return ""
+        if not longest <= stored["longest"] or fits.excess(stored, own.lengths, found).max() > 1:
+            return "while it differs from the table at some of the edges"
+    return stored
+
+
+def _examine(network: Any, live: Live, snapshot: Snapshot, suspect: float | None = None) -> Stored:
+    stored = network._gpuconv_table = fits.examined(live, network._gpuconv_table, network._gpuconv_label, suspect)
+    snapshot.random = fits.is_random(stored)
+    return stored
 
 
 class _Tripwire(torch.autograd.Function):
@@ -130,53 +155,3 @@ class _Tripwire(torch.autograd.Function):
             "a call in training mode (model.train(), or training=True for MACE), frozen weights "
             "(model.requires_grad_(False)), or tabulate=False"
         )
-
-    jvp = backward
-
-
-def _source(network: Module, embedding: Embedding) -> _Source:
-    source = _Source([], [embedding.cutoff, embedding.breaks])
-    for module in (module for root in (network, *embedding.modules) for module in root.modules()):
-        own = {name: vars(module)[name] for name in sorted(vars(module).keys() - _OF_EVERY_MODULE)}
-        numbers = {name: value for name, value in own.items() if type(value) in (bool, int, float)}
-        numbers |= {name: _identity(value) for name, value in own.items() if callable(value)}
-        source.settings.append((type(module).__name__, numbers))
-        if module._forward_hooks or module._forward_pre_hooks:
-            source.settings.append(_HOOKED)
-        for group in (module._parameters, module._buffers, own):
-            source.tensors.extend(value for _, value in group.items() if isinstance(value, Tensor))
-    return source
-
-
-def _identity(function: Any) -> tuple[Any, ...]:
-    """Tells activations apart, in a way that survives a pickle."""
-    code = getattr(function, "__code__", None)
-    return getattr(function, "__qualname__", type(function).__name__), code and (code.co_code, code.co_names)
-
-
-def _identical(weights: Tensor, stored: Tensor) -> bool:
-    stored = stored.to(weights.device)
-    # NaN differs from itself, and would have a hopeless fit tried on every call.
-    return weights.shape == stored.shape and (
-        torch.equal(weights, stored) or torch.equal(weights.nan_to_num(math.inf), stored.nan_to_num(math.inf))
-    )
-
-
-def _fitted(network: Module, embedding: Embedding, tensors: Sequence[Tensor]) -> tuple[RadialTable, float]:
-    doubles = {id(t): t.detach().to("cpu", torch.float64 if t.is_floating_point() else t.dtype) for t in tensors}
-    twin, modules = copy.deepcopy((network, embedding.modules), doubles)
-
-    def function(lengths: NDArray[np.float64]) -> Any:
-        features, factor = embedding.evaluate(torch.from_numpy(lengths), *modules)
-        return (twin(features) if factor is None else twin(features) * factor).numpy()
-
-    cutoff = embedding.cutoff
-    start = min(_START, _START_SHARE * cutoff)
-    breaks = [length for length in embedding.breaks if start < length < cutoff]
-    table = RadialTable.fit(function, cutoff, start=start, breaks=breaks, tolerance=_TOLERANCE)
-    # A table is zero past the cutoff. SevenNet's envelope is not, and nor is a network with a bias.
-    beyond = np.abs(function(cutoff * np.array([1 + _ROUNDING, 1.01, 1.1, 1.5, 2.0])))
-    if not beyond.any():
-        return table, math.inf
-    vanishes = beyond[0].max() <= _ROUNDING * np.abs(function(np.linspace(start, cutoff, 64))).max()
-    return table, cutoff * (1 + _ROUNDING if vanishes else 1 - _ROUNDING)

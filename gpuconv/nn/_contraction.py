@@ -16,7 +16,7 @@ from ..interop.torch import on_host
 from ..interop.untraced import untraced
 from ..kernels.walk import MAX_COUNT
 from ._versioned import Versioned
-from ._watch import Watch
+from ._watch import Watch, intercepted, warn_once
 
 
 class SymmetricContraction(Versioned):
@@ -112,6 +112,9 @@ class SymmetricContraction(Versioned):
                 raise TypeError(f"{name} has type {type_name(tensor)}; expected a torch tensor")
         weights: Any
         if self._plain:
+            if any(intercepted(child) for child in self.contractions):
+                warn_once(self, "a symmetric contraction runs as MACE's own, as a part of it has a hook or a wrapper")
+                return cast(Tensor, self.original().forward(x, node_attrs))
             if not torch.compiler.is_dynamo_compiling() and self._read.changed(self._matrices()):
                 self._read_basis()
             weights = [weight for child in self.contractions for weight in (child.weights_max, *child.weights)]

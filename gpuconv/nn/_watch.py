@@ -1,37 +1,63 @@
-"""Notices when tensors that a module has read once get other values, as by `copy_` or DistributedDataParallel."""
+"""Notices what happens to a module that gpuconv has read once and now stands in for: edits, hooks and patches."""
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Sequence
+from weakref import WeakKeyDictionary
 
+import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import Module
 
-from ..interop.torch import concrete
+from ..interop.torch import concrete, private
 
-
-def version(tensor: Tensor) -> int:
-    """Rises with each edit in place, but for those through `.data` or in inference mode."""
-    return 0 if tensor.is_inference() else tensor._version
+# From this many numbers on, NumPy compares faster than torch.
+_LARGE = 10_000
+_TOLD: WeakKeyDictionary[Module, set[str]] = WeakKeyDictionary()
 
 
 class Watch:
+    """Compares values, because an edit through `.data` or NumPy, or in inference mode, leaves no other trace."""
+
     def __init__(self, tensors: Sequence[Tensor]) -> None:
-        self._stamps = _stamps(tensors)
-        self._values = [tensor.detach().clone() for tensor in tensors]
+        with private.no_transforms():
+            self._values = [tensor.detach().clone() for tensor in tensors]
 
     def changed(self, tensors: Sequence[Tensor]) -> bool:
-        """Values are read only after an edit. A broadcast is one on every step, and seldom changes them."""
-        if (stamps := _stamps(tensors)) == self._stamps or not all(map(concrete, tensors)):
-            return False
-        pairs = zip(tensors, self._values, strict=False)
-        if len(tensors) != len(self._values) or any(
-            old.is_meta or not torch.equal(new, old.to(new)) for new, old in pairs
-        ):
+        if len(tensors) != len(self._values):
             return True
-        self._stamps = stamps
-        return False
+        if not tensors or not concrete(tensors[0]) or any(map(private.is_wrapped, tensors)):
+            return False
+        with private.no_transforms():
+            if any(old.is_meta or new.shape != old.shape for new, old in zip(tensors, self._values, strict=True)):
+                return True
+            # They follow a cast or a move once, not on every call.
+            self._values = olds = [old.to(new) for new, old in zip(tensors, self._values, strict=True)]
+            if tensors[0].is_cpu:
+                return not all(map(_equal, tensors, olds))
+            return bool(torch.stack([(new != old).any() for new, old in zip(tensors, olds, strict=True)]).any())
 
 
-def _stamps(tensors: Sequence[Tensor]) -> list[tuple[int, int]]:
-    return [(id(tensor), version(tensor)) for tensor in tensors]
+def _equal(new: Tensor, old: Tensor) -> bool:
+    if new.numel() < _LARGE or new.dtype is torch.bfloat16:
+        return torch.equal(new, old)
+    return np.array_equal(new.numpy(force=True), old.numpy(force=True))
+
+
+def hooked(module: Module) -> bool:
+    """Whether a call of it runs a hook, its own or one for all modules."""
+    own = module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
+    return bool(own or private.has_global_hooks())
+
+
+def intercepted(module: Module) -> bool:
+    """Whether code of the user's sees its arguments or its result, which therefore have to be the plain ones."""
+    return hooked(module) or "forward" in module.__dict__
+
+
+def warn_once(module: Module, message: str) -> None:
+    if not torch.compiler.is_dynamo_compiling() and message not in (told := _TOLD.setdefault(module, set())):
+        told.add(message)
+        logging.getLogger("gpuconv").warning("%s", message)

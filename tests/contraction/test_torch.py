@@ -53,6 +53,16 @@ def test_more_weights_than_the_operator_has_slots():
     assert_close(ours, orders(lambda x, *w: case.theirs(x, torch.cat(w, dim=1)), [case.x, *case.weights], 1))
 
 
+@pytest.mark.parametrize("irreps", [("0e+1o", "0e+1e"), ("1o", "1e")])
+def test_what_no_path_reads_gets_zeros_and_not_none(irreps):
+    case = Case(*irreps, correlation=2)
+    leaves = [case.x.requires_grad_(), *(weight.requires_grad_() for weight in case.weights)]
+    z, right = case.contraction(case.x, case.weights, case.species), case.theirs(case.x, torch.cat(case.weights, 1))
+    for pair in ((z, right), [torch.autograd.grad(one.sum(), case.x, create_graph=True)[0] for one in (z, right)]):
+        found, expected = (torch.autograd.grad(one.sum(), leaves[1:], retain_graph=True) for one in pair)
+        torch.testing.assert_close(found, expected, rtol=0, atol=1e-12)
+
+
 @pytest.fixture
 def modules():
     case = Case(correlation=2)
@@ -85,6 +95,13 @@ def test_a_checkpoint_brings_its_basis(modules, clone, assign):
     torch.nn.Sequential(ours).load_state_dict(torch.nn.Sequential(other).state_dict(), assign=assign)
     assert_close([ours(*inputs), ours.original()(*inputs)], [other(*inputs)] * 2)
     assert b"gpuconv.nn._" not in pickle.dumps(ours) and b"gpuconv._contraction" not in pickle.dumps(ours)
+
+
+def test_a_hook_on_a_part_runs(modules, caplog):
+    ours, theirs, *inputs = modules
+    theirs.contractions[0].register_forward_hook(lambda module, inputs, result: result.tanh())
+    assert_close([ours(*inputs)], [theirs(*inputs)])
+    assert "runs as MACE's own" in caplog.text
 
 
 def test_casts(modules):

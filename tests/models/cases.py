@@ -47,6 +47,12 @@ STRUCTURES = {
 }
 
 
+def any_family(test):
+    """Runs a test for the first family alone, as it reaches no code that differs between them."""
+    test.any_family = True
+    return test
+
+
 def dimer(length):
     return [_boxed(ase.Atoms("CO", [(0, 0, 0), (0.6 * length, 0.8 * length, 0)]))]
 
@@ -208,6 +214,7 @@ def evaluate(family, model, structures, training=False):
 
 def assert_same(found, right, structures):
     """To 1e-5 eV per atom, 1e-4 eV/A and 1e-5 eV/A^3, and in proportion where the forces are under 1 eV/A."""
+    assert all(value.isfinite().all() for value in right)
     atoms = torch.tensor([len(one) for one in structures])
     scale = min(1.0, float(right[1].detach().abs().max())) or 1.0
     torch.testing.assert_close(found[0].flatten() / atoms, right[0].flatten() / atoms, rtol=0, atol=1e-5)
@@ -223,14 +230,19 @@ def loss(family, model, structures=STRUCTURES["crystal"]):
     return sum(value.square().mean() for value in evaluate(family, model, structures, training=True))
 
 
-def assert_same_gradients(family, model, reference, tolerance):
+def assert_same_gradients(family, model, reference, tolerance, structures=STRUCTURES["crystal"]):
     """Of a loss on energies, forces and stress; each parameter's on its own scale."""
     found, right = (
-        torch.autograd.grad(loss(family, one), list(trained(one).values()), materialize_grads=True)
+        torch.autograd.grad(loss(family, one, structures), list(trained(one).values()), allow_unused=True)
         for one in (model, reference)
     )
     for name, ours, theirs in zip(trained(reference), found, right, strict=True):
-        assert not theirs.numel() or (ours - theirs).abs().max() <= tolerance * theirs.abs().max(), name
+        assert (ours is None) == (theirs is None), name
+        assert (
+            theirs is None
+            or not theirs.numel()
+            or (ours - theirs).abs().max() <= tolerance * theirs.abs().max() < torch.inf
+        ), name
 
 
 def trained(model):
@@ -240,6 +252,10 @@ def trained(model):
 def radial_weights(model):
     names = ("weight_nn", "edge_mlp", "conv_tp_weights")
     return [value for name, value in model.named_parameters() if any(part in name for part in names)]
+
+
+def networks(model):
+    return [module for name, module in model.named_modules() if name.endswith(("weight_nn", "edge_mlp", "tp_weights"))]
 
 
 @contextmanager

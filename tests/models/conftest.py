@@ -21,7 +21,7 @@ def _families():
 FAMILIES = _families()
 collect_ignore = [f"test_{family}.py" for family in _PACKAGES if family not in FAMILIES]
 if not FAMILIES:
-    collect_ignore += ["test_families.py", "test_tables.py"]
+    collect_ignore += ["test_families.py", "test_tables.py", "test_live.py"]
 if not find_spec("e3nn"):
     collect_ignore += ["test_e3nn.py"]
 if "mace" in FAMILIES:
@@ -31,7 +31,7 @@ if "mace" in FAMILIES:
 
 def pytest_generate_tests(metafunc):
     if "family" in metafunc.fixturenames:
-        metafunc.parametrize("family", FAMILIES)
+        metafunc.parametrize("family", FAMILIES[:1] if hasattr(metafunc.function, "any_family") else FAMILIES)
 
 
 @pytest.fixture(autouse=True)

@@ -61,6 +61,19 @@ def test_any_other_model(caplog):
             attempt()
 
 
+def test_a_hook_is_not_measured_with_the_product():
+    module, x = o3.FullTensorProduct("1o", "2e"), torch.randn(2, 8).split([3, 5], 1)
+    module.register_forward_hook(lambda module, inputs, result: 2 * result)
+    right = module(*x)
+    torch.testing.assert_close(gpuconv.accelerate(module)(*x), right)
+
+
+def test_a_trace_needs_restore():
+    model = gpuconv.accelerate(o3.FullTensorProduct("1o", "1o"))
+    with pytest.raises(RuntimeError, match=r"call gpuconv.restore\(model\) first"):
+        torch.jit.trace(model, (torch.ones(2, 3), torch.ones(2, 3)))
+
+
 def test_linears():
     reference = o3.Linear("2x0e+3x0e+2x1o+1x0e+3x1o+2x1o+4x3o", "3x0e+1x0e+2x2e+2x1o+4x1o+2x0e")
     module = copy.deepcopy(reference)

@@ -31,7 +31,15 @@ def test_energies_forces_and_stress(family, tabulate):
 @pytest.mark.parametrize("tabulate", [False, True])
 def test_parameter_gradients(family, tabulate):
     model = accelerated(family, torch.float64, tabulate)
-    cases.assert_same_gradients(family, model, stock(family, torch.float64), 1e-9)
+    for name in ("crystal", "lone atom"):
+        cases.assert_same_gradients(family, model, stock(family, torch.float64), 1e-9, STRUCTURES[name])
+
+
+def test_a_trace_needs_restore(family):
+    model = accelerated(family)
+    data = {key: value for key, value in dict(cases.batch(family, model, CRYSTAL)).items() if torch.is_tensor(value)}
+    with pytest.raises(RuntimeError, match=r"call gpuconv.restore\(model\) first"):
+        torch.jit.trace(model, (data,), strict=False)
 
 
 def test_double_after_a_first_call(family):

@@ -63,12 +63,27 @@ def test_torchscript_needs_restore():
     cases.assert_agree("mace", jit.compile(gpuconv.restore(model)), cases.stock("mace"))
 
 
-def test_maces_tools_can_rebuild_the_model():
+def test_maces_tools_can_rebuild_the_model(caplog):
+    """So does MACECalculator, for `compile_mode`."""
     model = cases.accelerated("mace")
     rebuilt = model.__class__(**extract_config_mace_model(model))
     rebuilt.load_state_dict(model.state_dict())
-    assert type(rebuilt) is modules.ScaleShiftMACE
+    assert type(rebuilt) is modules.ScaleShiftMACE and "compile_mode, is plain and does not use gpuconv" in caplog.text
     cases.assert_agree("mace", rebuilt, cases.stock("mace"))
+
+
+def test_a_basis_with_no_gradient_and_a_weight_with_no_path(caplog):
+    """The product of a vector with itself has no 1e, so the weights of that order meet only zeros."""
+    changes = {"hidden_irreps": Irreps("2x0e+2x1o+2x1e"), "max_ell": 1, "radial_type": "chebyshev", "num_bessel": 3}
+    model, reference = (cases.model_of(cases.build("mace", torch.float64, **changes)) for _ in range(2))
+    gpuconv.accelerate(model, tabulate=True)
+    assert "exact: autograd does not give the slope" in caplog.text
+    cases.assert_agree("mace", model, reference, cases.dimer(1.2))
+    for one in (model, reference):
+        cases.evaluate("mace", one, CRYSTAL, training=True)[1].norm().backward()
+    torch.testing.assert_close(
+        *([p.grad for p in one.parameters()] for one in (model, reference)), rtol=1e-9, atol=1e-12
+    )
 
 
 def test_ghost_rows():

@@ -8,7 +8,7 @@ import torch
 import gpuconv
 
 from . import cases
-from .cases import STRUCTURES, accelerated, assert_agree, kinds, stock
+from .cases import STRUCTURES, accelerated, assert_agree, kinds, networks, stock
 
 
 def step(family, model):
@@ -100,10 +100,6 @@ def test_weights_that_cannot_be_tabulated(family, caplog):
     for _ in range(2):
         assert cases.evaluate(family, model, STRUCTURES["crystal"])[0].isnan().all()
     assert caplog.text.count("exact: function is not finite") == 1
-
-
-def networks(model):
-    return [module for name, module in model.named_modules() if name.endswith(("weight_nn", "edge_mlp", "tp_weights"))]
 
 
 @pytest.mark.parametrize("inner", [False, True])

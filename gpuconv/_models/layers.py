@@ -1,0 +1,51 @@
+"""Runs a radial network up to its last layer, where that is known to be linear."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from ..nn._watch import intercepted
+from .swap import as_plain, is_a
+
+
+class Last(NamedTuple):
+    """A linear layer, which multiplies by `weight * scale` and adds `bias`."""
+
+    weight: Tensor
+    scale: Tensor | float
+    bias: Tensor | None
+
+
+def split(network: Any, features: Tensor) -> tuple[Tensor, Last | None]:
+    """What the last layer takes, and that layer; or the network's result and None."""
+    layers = _layers(network)
+    last = _linear(layers[-1]) if layers else None
+    if last is None:
+        return as_plain(network).forward(features), None
+    for layer in layers[:-1]:
+        features = layer(features)
+    return features, last
+
+
+def _layers(network: Any) -> list[Any]:
+    """Its layers in order, if it is known to be nothing more."""
+    if is_a(network, "nequip", "ScalarMLPFunction"):
+        network = network.mlp
+    elif is_a(network, "mace", "RadialMLP"):
+        network = network.net
+    plain = is_a(network, "e3nn", "FullyConnectedNet") or is_a(network, "torch", "Sequential")
+    return list(network) if plain and not intercepted(network) else []
+
+
+def _linear(layer: Any) -> Last | None:
+    if intercepted(layer):
+        return None
+    if is_a(layer, "e3nn", "_Layer") and layer.act is None:
+        return Last(layer.weight, (layer.h_in * layer.var_in / layer.var_out) ** -0.5, None)
+    if is_a(layer, "nequip", "ScalarLinearLayer"):
+        return Last(layer.weight, layer.alpha, layer.bias)
+    if is_a(layer, "torch", "Linear"):
+        return Last(layer.weight.T, 1.0, layer.bias)
+    return None

@@ -1,0 +1,185 @@
+"""Runs a live radial network, and the embedding before it, on lengths of our own.
+
+No copy or fingerprint of a module sees all that it depends on: closures, globals, caches. What it computes does.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import nullcontext
+from functools import cache
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.autograd.forward_ad import unpack_dual
+from torch.nn import Module
+from torch.overrides import TorchFunctionMode
+
+from .._fitting import Reals
+from ..interop.torch.tensors import to_host
+from . import layers
+from .call import Embedded, Embedding, during
+from .swap import as_plain
+
+_CELLS = 8192
+# A call's sample may have this many edges, or this share of them if that is more.
+_LEAST_SAMPLE, _SAMPLE_SHARE = 256, 1 / 32
+# Cotangents of very different sizes show a backward pass that clips or normalises. Powers of two round nothing.
+_GAINS = np.array([2.0**-16, 1.0, 2.0**16])
+
+
+class Sample(NamedTuple):
+    """Some of a call's edges: their lengths, and what the model made of them."""
+
+    lengths: Reals
+    features: Reals
+    factor: Reals | None
+
+
+def sample(embedded: Embedded, longest: float) -> Sample:
+    """One edge from each occupied cell of a grid of lengths, which is as fine as the sample's size allows."""
+    lengths = embedded.lengths.detach().reshape(-1)
+    cells, numbers = (
+        (lengths * (_CELLS / longest)).long().clamp(max=_CELLS - 1),
+        torch.ones_like(lengths, dtype=torch.long),
+    )
+    edges = to_host(cells.new_full((_CELLS,), -1).scatter_reduce(0, cells, numbers.cumsum(0) - 1, "amax"))
+    while np.count_nonzero(edges >= 0) > max(_LEAST_SAMPLE, _SAMPLE_SHARE * len(lengths)):
+        edges = np.maximum(edges[::2], edges[1::2])
+    chosen = torch.as_tensor(edges[edges >= 0], device=lengths.device)
+    at, features = (to_host(tensor.detach()[chosen].double()) for tensor in (lengths, embedded.features))
+    return Sample(at, features, None if embedded.factor is None else to_host(embedded.factor.detach()[chosen].double()))
+
+
+@cache
+def direction(width: int) -> Reals:
+    """A probe sums the weights with these factors. That shows a change in any, and saves the last layer's work."""
+    random = np.random.default_rng(0)
+    factors: Reals = random.choice([-1, 1], width) * random.integers(128, 256, width) / 256
+    return factors
+
+
+class Inputs(NamedTuple):
+    lengths: Tensor
+    features: Tensor
+    factor: Tensor | None
+    gains: Tensor
+
+
+class Live:
+    """A network and its embedding, during one call. `lengths` are the call's, and give the dtype and the device."""
+
+    def __init__(self, network: Module, embedding: Embedding, lengths: Tensor | None = None) -> None:
+        self.network, self.embedding = network, embedding
+        self.modules = [*embedding.modules, network]
+        for module in self.modules:
+            self.modules += [child for _, child in module._modules.items() if child is not None]
+        groups = [group for module in self.modules for group in (module._parameters, module._buffers)]
+        self.tensors = [one for group in groups for _, one in group.items() if one is not None]
+        self.like = next(one for one in self.tensors if one.is_floating_point()) if lengths is None else lengths
+        self.differentiated = torch.is_grad_enabled()
+        """Whether the caller has autograd on."""
+        self.reaches_outside = False
+        """Whether a probe depended on a tensor that is being differentiated, and that the modules do not hold."""
+
+    def embed(self, lengths: Reals, own: Sample | None = None) -> Inputs:
+        """The rows of `own` come last, with the values that the model gave them."""
+        every = lengths if own is None else np.concatenate([lengths, own.lengths])
+        leaf = torch.tensor(every, dtype=self.like.dtype, device=self.like.device, requires_grad=True)
+        features, factor = self._embedded(leaf)
+        if own is not None:
+            features = _ending_in(features, own.features)
+            factor = None if factor is None or own.factor is None else _ending_in(factor, own.factor)
+        # Under autocast they would overflow.
+        gains = np.ones(len(every)) if self._autocasts() else _GAINS[np.arange(len(every)) % len(_GAINS)]
+        return Inputs(leaf, features, factor, leaf.new_tensor(gains))
+
+    def _embedded(self, lengths: Tensor) -> tuple[Tensor, Tensor | None]:
+        result: tuple[Tensor, Tensor | None] = during(None, self.embedding.evaluate, lengths, *self.embedding.modules)
+        return result
+
+    def probe(self, inputs: Inputs) -> Reals:
+        """(lengths, 2): the sum of the weights along `direction`, and its slope by the model's own autograd."""
+        sums = self._sums(inputs.features, inputs.factor)
+        found = np.zeros((len(sums), 2))
+        found[:, 0] = sums.numpy(force=True)
+        self.reaches_outside |= unpack_dual(sums).tangent is not None  # type: ignore[no-untyped-call]
+        self.reaches_outside |= self.differentiated and _reaches_outside(sums, [inputs.lengths, *self.tensors])
+        if sums.requires_grad:
+            (slopes,) = torch.autograd.grad(sums, inputs.lengths, inputs.gains, retain_graph=True, allow_unused=True)
+            found[:, 1] = 0 if slopes is None else (slopes / inputs.gains).numpy(force=True)
+        return found
+
+    def values(self, inputs: Inputs) -> Reals:
+        """The first column of `probe`, for a caller that has autograd off."""
+        with torch.no_grad():
+            return to_host(self._sums(*self._embedded(inputs.lengths.detach())))
+
+    def _sums(self, features: Tensor, factor: Tensor | None) -> Tensor:
+        rows, last = during(None, layers.split, self.network, features)
+        wide = rows if last is None else last.weight
+        dtype = torch.promote_types(wide.dtype, torch.float32)
+        factors, offset = torch.as_tensor(direction(wide.shape[1]), dtype=dtype, device=wide.device), None
+        if last is not None:
+            offset = None if last.bias is None else (last.bias * factors).sum()
+            with torch.autocast(wide.device.type, enabled=False) if self._autocasts() else nullcontext():
+                factors = last.weight.mv(factors) * last.scale
+        # No matrix product, which autocast and TF32 would round.
+        sums: Tensor = (rows * factors).sum(1)
+        sums = sums if offset is None else sums + offset
+        return sums if factor is None else sums * factor[:, 0]
+
+    def _autocasts(self) -> bool:
+        return torch.is_autocast_enabled(self.like.device.type)
+
+    def weights(self, lengths: Reals) -> Reals:
+        """All the weights, in float64."""
+        with InFloat64():
+            features, factor = self._embedded(torch.from_numpy(lengths))
+            weights = during(None, as_plain(self.network).forward, features)
+            return to_host(weights if factor is None else weights * factor)
+
+    def rounding(self) -> float:
+        """The relative error of a matrix product, as the caller's dtype, autocast and TF32 make it."""
+        exact = np.random.default_rng(0).standard_normal((64, 64))
+        dtype = next(one.dtype for one in reversed(self.tensors) if one.is_floating_point())
+        matrix = torch.tensor(exact, dtype=dtype, device=self.like.device)
+        return float(np.abs(to_host((matrix @ matrix).double()) - exact @ exact).max() / np.abs(exact @ exact).max())
+
+
+def _ending_in(rows: Tensor, last: Reals) -> Tensor:
+    values = torch.cat([rows.detach()[: -len(last)], rows.new_tensor(last)])
+    return values + (rows - rows.detach())
+
+
+def _reaches_outside(result: Tensor, known: Sequence[Tensor]) -> bool:
+    leaves, seen, nodes = set(map(id, known)), {None, *(tensor.grad_fn for tensor in known)}, [result.grad_fn]
+    for node in nodes:
+        if node is not None and node not in seen:
+            seen.add(node)
+            if hasattr(node, "variable") and id(node.variable) not in leaves:
+                return True
+            nodes += [source for source, _ in node.next_functions]
+    return False
+
+
+class InFloat64(TorchFunctionMode):
+    """Makes this thread compute in float64 on the CPU, whatever tensors it reads. It changes none of them."""
+
+    def __torch_function__(self, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
+        if getattr(function, "__name__", "") in ("__get__", "__set__"):
+            return function(*arguments)
+        keywords = {name: _widened(value) for name, value in (keywords or {}).items()}
+        return (Tensor.double if function is Tensor.float else function)(*_widened(arguments), **keywords)
+
+
+def _widened(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return value.to("cpu", torch.float64 if value.is_floating_point() else value.dtype)
+    if type(value) in (list, tuple):
+        return type(value)(map(_widened, value))
+    if isinstance(value, torch.device):
+        return torch.device("cpu")
+    return torch.float64 if value is torch.float32 else value

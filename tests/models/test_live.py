@@ -1,0 +1,256 @@
+"""A model follows its live modules, whatever state they hide and however they are differentiated."""
+
+import functools
+from contextlib import ExitStack, nullcontext
+from unittest import mock
+
+import pytest
+import torch
+from torch.nn.functional import silu, softplus
+from torch.utils.checkpoint import checkpoint
+
+import gpuconv
+
+from ..oracle import rounded_products
+from . import cases
+from .cases import STRUCTURES, accelerated, assert_agree, assert_same, evaluate, kinds, networks
+
+CRYSTAL = STRUCTURES["crystal"]
+TABLES, MIXED = {"Tabulated"}, {"Tabulated", "Radial"}
+
+
+class Apply(torch.nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x):
+        return self.function(x)
+
+
+@functools.cache
+def _pair(family):
+    return accelerated(family, tabulate=True), gpuconv.restore(accelerated(family))
+
+
+@pytest.fixture
+def both(family):
+    """Gives a tabulated model and a plain one. `activation()` makes that of their first radial networks.
+
+    Copies are slow, so the tests share these.
+    """
+
+    def models(activation=None):
+        for network in [networks(model)[0] for model in _pair(family) if activation]:
+            owner, name = (network.mlp, "1") if family == "nequip" else (network.layer0, "act")
+            undo.enter_context(mock.patch.dict(owner._modules, {name: activation()}))
+        return [model.requires_grad_(False) for model in _pair(family)]
+
+    with ExitStack() as undo:
+        yield models
+
+
+def assert_follows(family, models, expected, structures=CRYSTAL, training=False):
+    with cases.convolutions() as seen:
+        found = evaluate(family, models[0], structures, training)
+    assert_same(found, evaluate(family, models[1], structures, training), structures)
+    assert {kind for kind, _ in seen} == expected
+
+
+def test_state_that_no_fingerprint_or_copy_sees(family, both):
+    by_identity, state = {}, {"beta": 1.0, "matrix": torch.eye(8)}
+
+    class Hidden(torch.nn.Module):
+        def forward(self, x):
+            return softplus(x.float(), beta=state["beta"]) @ state["matrix"] * by_identity[id(self)]
+
+    def activation():
+        by_identity[id(module := Hidden())] = 0.2
+        return module
+
+    models = both(activation)
+    for change in (dict, lambda: state.update(beta=5.0), lambda: state["matrix"].data[1, 2].fill_(0.01)):
+        change()
+        assert_follows(family, models, TABLES)
+
+
+@cases.any_family
+def test_an_unchanged_network_is_only_probed(family, both):
+    rows = []
+    model, _ = both(lambda: Apply(lambda x: rows.append(len(x)) or silu(x)))
+    evaluate(family, model, CRYSTAL)
+    rows.clear()
+    assert kinds(family, model, [CRYSTAL[0].repeat(2), *STRUCTURES["water"]]) == TABLES
+    assert 0 < sum(rows) <= 320
+
+
+class Backward(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, rule):
+        ctx.rule = rule
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return ctx.rule(gradient), None
+
+
+def test_slopes_that_are_not_those_of_the_values(family, both, caplog):
+    state = {"rule": silu}
+    models = both(lambda: Apply(lambda x: state["rule"](x)))
+    assert_follows(family, models, TABLES)
+    for state["rule"], expected in (
+        (lambda x: silu(x.detach()), MIXED),
+        (torch.no_grad()(silu), MIXED),
+        (lambda x: Backward.apply(silu(x), lambda g: g), TABLES),
+        (lambda x: Backward.apply(silu(x), lambda g: 0.99 * g), MIXED),
+        (lambda x: Backward.apply(silu(x), lambda g: g.clamp(-100, 100)), MIXED),
+        (silu, TABLES),
+    ):
+        assert_follows(family, models, expected)
+    assert "exact: autograd does not give the slope" in caplog.text
+
+
+@pytest.mark.parametrize("part", ["value", "slope"])
+@cases.any_family
+def test_a_change_at_one_length(family, both, part):
+    """It lies between the lengths of any fixed probe, and of a fit."""
+    seen, state = [], {"size": 0.0}
+
+    def bump(x):
+        seen.append(x.detach())
+        near = ((x - seen[0][0]).abs().amax(1, keepdim=True) < 1e-5) * state["size"]
+        return silu(x) + near * (1 if part == "value" else x - x.detach())
+
+    models, dimer = both(lambda: Apply(bump)), cases.dimer(1.2345)
+    evaluate(family, models[1], dimer)
+    with mock.patch("gpuconv._fitting._MOST_INTERVALS", 256):
+        for state["size"], expected in ((0.0, TABLES), (0.5, MIXED), (0.5, MIXED), (0.0, TABLES)):
+            assert_follows(family, models, expected, [*dimer, CRYSTAL[0].repeat(2)])
+
+
+@pytest.mark.parametrize("layer", [lambda: torch.nn.Dropout(0.3), lambda: torch.nn.BatchNorm1d(8, eps=10)])
+@cases.any_family
+def test_training_mode(family, both, layer):
+    """The probes leave the random numbers and the running statistics as the plain model does."""
+    models = both(layer)
+    for training in (True, True, False):
+        results = []
+        for model in models:
+            torch.manual_seed(0)
+            model.train(training)
+            results.append(evaluate(family, model, CRYSTAL, training))
+        assert_same(*results, CRYSTAL)
+    assert kinds(family, models[0]) == TABLES
+
+
+@cases.any_family
+def test_a_network_that_is_another_as_the_model_runs_it(family, both):
+    models = both(lambda: Apply(lambda x: silu(x) * (1.1 if x.dtype == torch.float32 else 1)))
+    assert_follows(family, models, MIXED)
+
+
+@cases.any_family
+def test_a_trained_tensor_in_a_closure(family, both):
+    scale = torch.tensor(1.5, requires_grad=True)
+    models = both(lambda: Apply(lambda x: scale * silu(x)))
+    gradients = [torch.autograd.grad(cases.loss(family, model), scale) for model in models]
+    torch.testing.assert_close(*gradients, rtol=1e-4, atol=0)
+
+
+def wrap(module):
+    plain = module.forward
+    module.forward = lambda *arguments: plain(*arguments).detach().tanh()
+    return lambda: delattr(module, "forward")
+
+
+def hook(module):
+    return module.register_forward_hook(lambda module, inputs, result: result.tanh()).remove
+
+
+def backward_hook(module):
+    return module.register_full_backward_hook(
+        lambda module, gradients, _: tuple(g if g is None else 2 * g for g in gradients)
+    ).remove
+
+
+def global_hook(module):
+    return torch.nn.modules.module.register_module_forward_hook(lambda one, _, z: 2 * z if one is module else z).remove
+
+
+def patch_the_class(module):
+    plain = type(module).forward
+    patched = functools.wraps(plain)(lambda self, x: plain(self, x).tanh() if self is module else plain(self, x))
+    patch = mock.patch.object(type(module), "forward", patched)
+    return patch.start() and patch.stop
+
+
+def test_hooks_and_wrappers(family, both):
+    def parts(model):
+        network = networks(model)[-1]
+        *_, product = (one for name, one in model.named_modules() if name.endswith((".convolution", "conv_tp", ".tp")))
+        inner = getattr(network, "mlp", network)
+        return {"network": network, "inner": inner, "last": inner[-1], "product": product}
+
+    models = both()
+    changes = [(part, change) for part in parts(models[0]) for change in (wrap, hook, backward_hook)]
+    for part, change in [*changes, ("last", global_hook), ("last", patch_the_class)]:
+        results = []
+        for model in models:
+            undo = change(parts(model)[part])
+            try:
+                results.append(evaluate(family, model, CRYSTAL))
+            finally:
+                undo()
+        assert_same(*results, CRYSTAL)
+    assert_follows(family, models, TABLES)
+
+
+def test_an_embedding_that_is_edited_through_numpy(family, both):
+    def scale(module, arguments, keywords):
+        features = keywords["edge_feats"] if family == "mace" else arguments[0]["edge_embedding"]
+        features.detach().numpy()[...] *= 0.5
+
+    models = both()
+    first = {"sevennet": "0_convolution", "nequip": "model.func.layer0_convnet", "mace": "interactions.0"}[family]
+    ours, theirs = (model.get_submodule(first).register_forward_pre_hook(scale, with_kwargs=True) for model in models)
+    with ours, theirs:
+        assert_follows(family, models, {"Radial"})
+    assert_follows(family, models, TABLES)
+
+
+def test_coefficients_that_are_edited_through_data(family, both):
+    models = both()
+    evaluate(family, models[0], CRYSTAL)
+    for _ in range(2):
+        for key, value in [item for model in models for item in model.state_dict().items()]:
+            if key.endswith(("_w3j_1_2_2", "_w3j_1_2_1", "U_matrix_2")):
+                value.data.neg_()
+        assert_agree(family, *models)
+
+
+@pytest.mark.parametrize("lowered", [rounded_products, lambda: torch.autocast("cpu", torch.bfloat16)])
+def test_lowered_precision_spoils_no_fit(family, lowered):
+    model, reference = gpuconv.restore(accelerated(family)), cases.stock(family)
+    with lowered():
+        gpuconv.accelerate(model, tabulate=True)
+        assert kinds(family, model) == TABLES
+    assert_follows(family, (model, reference), TABLES)
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode, nullcontext])
+def test_energies_alone(family, both, mode):
+    def energy(model):
+        data = cases.batch(family, model, CRYSTAL)
+        if family == "mace":
+            return model(data, compute_force=False)["energy"]
+        if family == "nequip":
+            return model.model.func(data)["total_energy"]
+        with mock.patch.dict(model._modules, force_output=torch.nn.Identity()):
+            return model(data)["inferred_total_energy"]
+
+    models = both(lambda: Apply(silu))
+    with mode(), cases.convolutions() as seen:
+        found, right = (checkpoint(energy, model.eval(), use_reentrant=False) for model in models)
+    assert {kind for kind, _ in seen} == TABLES
+    torch.testing.assert_close(found, right, rtol=0, atol=1e-5)
