@@ -1,6 +1,7 @@
 """Irreps of O(3), in e3nn's notation.
 
-They are tuples, as e3nn's are, and so compare and hash alike. Each method of a tuple that e3nn redefines is redefined.
+They are tuples, as e3nn's are, and so compare and hash alike. Where e3nn gives a method of a tuple another meaning,
+they have that meaning. Where it has none, as for `index` or for finding a whole term, they keep the tuple's.
 """
 
 from __future__ import annotations
@@ -11,7 +12,7 @@ import operator
 import re
 import reprlib
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple, NoReturn, SupportsIndex, overload
+from typing import Any, NamedTuple, SupportsIndex, overload
 
 from ._arguments import choice
 
@@ -25,12 +26,6 @@ _START = re.compile(
     r"\s*(?:[0-9]{1,9}\s*[x\N{MULTIPLICATION SIGN}*]\s*)?(?:[0-9]{1,9}\s*(?:[eoy]\s*)?)?", re.IGNORECASE
 )
 _MOST_CHARACTERS = 64 * MAX_TERMS
-
-
-def _refused(self: object, value: object, /, *_: object) -> NoReturn:
-    raise NotImplementedError(
-        f"cannot look for {value!r} in {self!r} in this way, nor can e3nn: use a list of its items"
-    )
 
 
 class Irrep(NamedTuple):
@@ -63,15 +58,6 @@ class Irrep(NamedTuple):
             raise TypeError(f"{self} is multiplied by {reprlib.repr(mul)}; expected a multiplicity of 0 or more")
         return _of([Term(int(mul), self)])
 
-    def __contains__(self, value: object) -> NoReturn:
-        _refused(self, value)
-
-    def count(self, value: object) -> NoReturn:
-        _refused(self, value)
-
-    def index(self, value: object, *_: object) -> NoReturn:
-        _refused(self, value)
-
 
 class Term(NamedTuple):
     mul: int
@@ -83,12 +69,6 @@ class Term(NamedTuple):
 
     def __repr__(self) -> str:
         return f"{self.mul}x{self.ir}"
-
-    def count(self, value: object) -> NoReturn:
-        _refused(self, value)
-
-    def index(self, value: object, *_: object) -> NoReturn:
-        _refused(self, value)
 
 
 class Sorted(NamedTuple):
@@ -180,17 +160,18 @@ class Irreps(tuple[Term, ...]):
 
     def __contains__(self, irrep: object) -> bool:
         """As in e3nn, a multiplicity of 0 is enough."""
+        if _is_term(irrep):
+            return super().__contains__(irrep)
         wanted = _irrep(irrep)
         # Not `in`, which torch.compile takes for False where it has made symbols of l and p.
         return len([term for term in self if term.ir == wanted]) > 0
 
     def count(self, irrep: object) -> int:
         """The irrep's total multiplicity."""
+        if _is_term(irrep):
+            return super().count(irrep)
         wanted = _irrep(irrep)
         return sum([term.mul for term in self if term.ir == wanted])
-
-    def index(self, value: object, *_: object) -> NoReturn:
-        _refused(self, value)
 
     @overload
     def __getitem__(self, at: SupportsIndex) -> Term: ...
@@ -221,6 +202,12 @@ class Irreps(tuple[Term, ...]):
 
 def _of(terms: Iterable[Term]) -> Irreps:
     return tuple.__new__(Irreps, terms)
+
+
+def _is_term(value: Any) -> bool:
+    """Whether it is a pair (multiplicity, irrep), of ours or of e3nn's."""
+    items = tuple(tuple.__iter__(value)) if isinstance(value, tuple) else ()  # e3nn's Irrep refuses `len`.
+    return len(items) == 2 and _is_count(items[0]) and isinstance(items[1], tuple)
 
 
 def _irrep(value: Any) -> Irrep:

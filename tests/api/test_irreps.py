@@ -99,7 +99,7 @@ def outcome(expression, **names):
 # `a` and `b` are irreps, `i` and `j` single ones, `t` a term, and `n` an integer. Capitals stay e3nn's.
 EXPRESSIONS = """
     a.dim; a.num_irreps; a.ls; a.lmax; a.slices(); a.simplify(); a.regroup(); a.remove_zero_multiplicities(); len(a)
-    tuple(a.sort()); a.sort().irreps; a.sort().p; a.sort().inv; list(a); list(reversed(a)); bool(a); a.index(t)
+    tuple(a.sort()); a.sort().irreps; a.sort().p; a.sort().inv; list(a); list(reversed(a)); bool(a)
     a[n]; a[n:]; a[::-1]; a[:n].dim; a[n].ir; type(a)(str(B)); copy.deepcopy(a)
     i in a; I in a; i in A; str(I) in a; (I.l, I.p) in a; '1y' in a; '13e' in a; '1x0e' in a; B in a; 0 in a
     a.count(i); a.count(I); A.count(i); a.count(str(I)); a.count((I.l, I.p)); a.count('0e+1o'); a.count((0, 0))
@@ -108,8 +108,8 @@ EXPRESSIONS = """
     a == b; a == A; A == a; a != B; a == str(A); a < B; A <= b; hash(a); o3.Irreps(a); o3.Irreps(list(a))
     i.dim; i.is_scalar(); i + j; i + J; i + b; i + B; I + b; i + str(B); n * i; 1.5 * i; list(i * n); str(I) * i
     list(i * j); list(i * J); list(I * j); list(i * str(J)); J in i * j; j in I * J; i == J; I == j; i < J; hash(i)
-    i == str(I); 1 in i; i.count(1); i.index(1); o3.Irrep(i); o3.Irreps([(2, i)])
-    t.dim; t == T; t < T; hash(t); t + t; 2 * t; I in t; t.count(1); t.index(I); pickle.loads(pickle.dumps(a + '13e'))
+    i == str(I); o3.Irrep(i); o3.Irreps([(2, i)])
+    t.dim; t == T; t < T; hash(t); t + t; 2 * t; I in t; pickle.loads(pickle.dumps(a + '13e'))
 """
 
 
@@ -129,10 +129,10 @@ def test_irreps_answer_as_e3nns_do():
             assert found == right, (expression.co_filename, texts, n)
 
 
-def test_a_term_is_no_irrep():
-    irreps = TensorProduct("3x0e", "", "", []).irreps_in1
-    with pytest.raises(ValueError, match="the irrep is 3x0e; expected one like '1o'"):
-        irreps.count(irreps[0])
+def test_where_e3nn_has_no_answer_they_give_a_tuples():
+    irreps = TensorProduct("3x0e+2x1o+3x0e", "", "", []).irreps_in1
+    assert [irreps.index(term) for term in irreps] == [0, 1, 0] and irreps.count(irreps[0]) == 2
+    assert (2, (1, -1)) in irreps and (1, (1, -1)) not in irreps and -1 in irreps[1].ir and irreps[1].index(2) == 0
 
 
 def test_every_attribute_has_the_interface():
