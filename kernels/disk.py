@@ -33,12 +33,14 @@ def _limit() -> int:
 
 @cache
 def generator_version() -> bytes:
-    """A digest of the source that decides what is generated, so that no entry outlives a change to it."""
+    """A digest of all of gpuconv's source, so that no entry outlives a change to the code that made it."""
     package = sys.modules[__name__.partition(".")[0]]
-    files = [*Path(package.__path__[0]).glob("*.py"), *Path(__file__).parent.rglob("*")]
     digest = hashlib.sha256(f"{sys.version} {package.__version__}".encode())
-    for file in sorted(file for file in files if file.suffix in (".py", ".cu", ".ll")):
-        digest.update(file.read_bytes())
+    # In a checkout, two of the package's folders are links.
+    for parent, folders, names in os.walk(package.__path__[0], followlinks=True):
+        folders.sort()
+        for name in sorted(name for name in names if name.endswith((".py", ".cu", ".ll"))):
+            digest.update(Path(parent, name).read_bytes())
     return digest.digest()
 
 

@@ -2,6 +2,7 @@
 
 import gc
 import os
+import shutil
 import subprocess
 import sys
 import tracemalloc
@@ -68,6 +69,20 @@ def test_another_compiler_or_generator_does_not_share_entries(tmp_path):
     compilations(tmp_path)
     assert compilations(tmp_path, "from gpuconv.kernels.cpu import jit; jit.version = lambda: 'other'") == 1
     assert compilations(tmp_path, "from gpuconv.kernels import disk; disk.generator_version = lambda: b'other'") == 1
+
+
+def test_an_edit_to_any_source_file_changes_the_digest(tmp_path, monkeypatch):
+    shutil.copytree(gpuconv.__path__[0], tmp_path / "gpuconv", ignore=shutil.ignore_patterns("__pycache__"))
+    # As in a checkout.
+    (tmp_path / "gpuconv/kernels").rename(tmp_path / "kernels")
+    (tmp_path / "gpuconv/kernels").symlink_to("../kernels")
+    monkeypatch.setattr(gpuconv, "__path__", [str(tmp_path / "gpuconv")])
+    sources = [path for path in tmp_path.rglob("*.*") if path.suffix not in (".json", ".typed")]
+    digests = {disk.generator_version.__wrapped__()}
+    for path in sources:
+        path.write_bytes(path.read_bytes() + b"\n")
+        digests.add(disk.generator_version.__wrapped__())
+    assert len(digests) == len(sources) + 1 > 100
 
 
 def test_the_least_recently_used_entries_go_and_other_files_stay(tmp_path, monkeypatch):
