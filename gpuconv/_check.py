@@ -69,6 +69,9 @@ def check(device: Device) -> Iterator[Outcome]:
             "5x0e+33x1o", "5x1o+0e", "5x1o+7x1o+33x0e+10x1o+25x1o", _EVERY_MODE, shared_weights=shared
         )
         yield check_product(device, f"every mode, {'shared' if shared else 'per edge'}", mixed, 12, "float32")
+    # Wide enough for a GPU's matrix products to go through shared memory.
+    dense = TensorProduct.fully_connected("20x0e+17x1o", "0e+1o", "70x0e+16x1o", shared_weights=True)
+    yield check_product(device, "wide shared matrices", dense, 12, "float32")
     for kind in ("Radial", "RadialTable"):
         yield check_product(device, kind, cases[0][1], 12, "float64", kind=kind)
 

@@ -32,6 +32,8 @@ CANDIDATES: dict[str, list[dict[str, int]]] = {
         {"columns_abreast": 16},
         {"warps_per_block": 2},
         {"warps_per_block": 8},
+        {"gathering_warps": 4},
+        {"gathering_warps": 8},
         {"live_values": 48, "registers": 80},
         {"live_values": 120, "registers": 168},
         {"min_columns": 1},

@@ -77,7 +77,7 @@ AVX2 = replace(AVX512, vector_bytes=32, accumulators=11, block_vectors=2)
 NEON = replace(AVX512, vector_bytes=16)
 SSE = replace(AVX2, vector_bytes=16)
 
-# Chosen from register counts and traffic estimates. `make gpu-check` sweeps them on a card.
+# Chosen from register counts and traffic estimates. `gpuconv tune` times other values on a card.
 CUDA = Tuning(
     warps=True,
     live_values=80,

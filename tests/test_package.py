@@ -30,7 +30,7 @@ def test_the_wheel_runs_alone_outside_the_checkout(tmp_path):
     output(sys.executable, "-m", "venv", "env", cwd=tmp_path)
     output("env/bin/pip", "install", *tmp_path.glob("*.whl"), cwd=tmp_path)
     command = "env/bin/python", "-I", "-W", "error", "-m", "gpuconv"
-    assert output(*command, "check", cwd=tmp_path).count(" ok ") == 11
+    assert output(*command, "check", cwd=tmp_path).count(" ok ") == 12
     assert "need NVRTC" in output(*command, "explain", "--target", "sm_90", cwd=tmp_path)
     assert "not installed" in output("env/bin/gpuconv", "bench", "--atoms", "8", "--seconds", "0", cwd=tmp_path)
     assert list(tmp_path.glob("env/lib/*/site-packages/gpuconv/kernels/cuda/sort.cu"))

@@ -31,7 +31,7 @@ def run(capsys, *arguments):
 
 def test_check(device):
     outcomes = list(_check.check(device))
-    assert len(outcomes) == 11 and all(outcome.passed for outcome in outcomes), outcomes
+    assert len(outcomes) == 12 and all(outcome.passed for outcome in outcomes), outcomes
 
 
 def test_the_fit_leaves_the_checks_limit_to_the_kernels():
@@ -48,7 +48,7 @@ def test_check_sees_one_slightly_wrong_path(capsys, monkeypatch):
     right = _check.conv_vjp
     monkeypatch.setattr(_check, "conv_vjp", wrong)
     status, output, _ = run(capsys, "check", "--device", "cpu")
-    assert status == 1 and output.count("FAILED") == 11
+    assert status == 1 and output.count("FAILED") == 12
 
 
 @pytest.mark.parametrize("bad", [np.nan, np.inf])
