@@ -206,8 +206,9 @@ def _of(terms: Iterable[Term]) -> Irreps:
 
 def _is_term(value: Any) -> bool:
     """Whether it is a pair (multiplicity, irrep), of ours or of e3nn's."""
-    items = tuple(tuple.__iter__(value)) if isinstance(value, tuple) else ()  # e3nn's Irrep refuses `len`.
-    return len(items) == 2 and _is_count(items[0]) and isinstance(items[1], tuple)
+    if type(value) is tuple:
+        return len(value) == 2 and isinstance(value[1], tuple)
+    return isinstance(value, tuple) and hasattr(value, "mul")
 
 
 def _irrep(value: Any) -> Irrep:
