@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from ._arguments import flag, instance, integer
@@ -35,7 +35,8 @@ class Options:
     """
 
     deterministic: bool = True
-    workspace_limit: int | None = _DEFAULT_LIMIT
+    # A factory, because torch.compile cannot read a default argument of this type.
+    workspace_limit: int | None = field(default_factory=lambda: _DEFAULT_LIMIT)
     fusion_limit: int | None = None
     threads: int | None = None
 
