@@ -4,18 +4,18 @@ Only the names in `__all__` are public.
 """
 
 from . import workspace
-from ._contraction import SymmetricContraction
+from ._contraction.contraction import SymmetricContraction
 from ._conv import conv, conv_vjp
-from ._explain import explain
-from ._graph import Graph
-from ._harmonics import spherical_harmonics
-from ._layout import convert_layout
+from ._graph.graph import Graph
+from ._inspect.explain import explain
+from ._inspect.precompile import precompile
+from ._irreps.harmonics import spherical_harmonics
+from ._irreps.layout import convert_layout
 from ._models import accelerate, restore
 from ._options import Options
-from ._precompile import precompile
-from ._radial import Radial
-from ._table import RadialTable
-from ._tensor_product import TensorProduct
+from ._product.tensor_product import TensorProduct
+from ._radial.radial import Radial
+from ._radial.table import RadialTable
 
 __version__ = "0.1.0"
 __all__ = [

@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from . import _dispatch, _traced
 from ._arguments import gradient_names, instance
-from ._graph import Graph
+from ._calls import eager, traced
+from ._graph.graph import Graph
 from ._options import Options
-from ._radial import Radial
-from ._tensor_product import TensorProduct
-from ._weights import Weights, unpack
+from ._product.tensor_product import TensorProduct
+from ._product.weights import Weights, unpack
+from ._radial.radial import Radial
 from .interop import framework_of
 
 
@@ -118,12 +118,12 @@ def _run(
             return []
     framework = None if type(x) is np.ndarray else framework_of(x)
     if framework is None:
-        return _dispatch.run(product, wrt, inputs, weights, graph, given, stream, options)
+        return eager.run(product, wrt, inputs, weights, graph, given, stream, options)
     if stream is not None:
         raise TypeError(f"stream is given; expected None, as calls run on the stream that {framework.NAME} is using")
     if given:
         raise TypeError(f"out is given; expected None, as {framework.NAME} allocates the results")
-    return _traced.convolve(framework, product, wrt, inputs, weights, instance("graph", graph, Graph), options)
+    return traced.convolve(framework, product, wrt, inputs, weights, instance("graph", graph, Graph), options)
 
 
 def _named_outs(wrt: tuple[str, ...], outs: tuple[Any, ...], weights: Weights) -> dict[str, Any]:

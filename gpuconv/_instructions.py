@@ -1,4 +1,4 @@
-"""Instructions: which irreps meet on each path, and how each path is normalised."""
+"""Instructions: which irreps meet on each path, how their channels are connected, and how the path is normalised."""
 
 from __future__ import annotations
 
@@ -11,7 +11,11 @@ from typing import Any, NamedTuple
 
 from ._arguments import choice, flag, integer, real
 from ._irreps import Irreps
-from ._modes import MODES, UNROLLED, Connection
+
+MODES = ("uvw", "uvu", "uvv", "uuw", "uuu", "uvuv", "uvu<v", "u<vw")
+
+UNROLLED = 4
+"""Up to this multiplicity of the second input, "uvu" and "uvw" have code for each of its channels."""
 
 MAX_PATHS = 4096
 MAX_SIZE = 50_000
@@ -30,6 +34,53 @@ class Instruction(NamedTuple):
     connection_mode: str
     has_weight: bool
     path_weight: float
+
+
+class Connection(NamedTuple):
+    """A mode with its multiplicities: of the first input, of the second, and of the output."""
+
+    mode: str
+    u: int
+    v: int
+    w: int
+
+    @property
+    def pairs(self) -> int:
+        """The pairs (u, v) that meet."""
+        return self.u if "uu" in self.mode else self.u * (self.u - 1) // 2 if "<" in self.mode else self.u * self.v
+
+    @property
+    def weights(self) -> int:
+        return self.pairs * self.w if self.mode.endswith("w") else self.pairs
+
+    @property
+    def inflow(self) -> int:
+        """The products that are summed into each output."""
+        return self.pairs if self.mode.endswith("w") else {"uvu": self.v, "uvv": self.u}.get(self.mode, 1)
+
+    @property
+    def unrolled(self) -> bool:
+        return self.mode in ("uvu", "uvw") and self.v <= UNROLLED
+
+    @property
+    def copies(self) -> int:
+        """Of the path's code."""
+        return self.v if self.unrolled else 1
+
+    @property
+    def paired(self) -> bool:
+        """Whether the kernel has a channel for each pair."""
+        return self.mode in ("uvuv", "uvu<v", "u<vw") or (self.mode == "uvw" and not self.unrolled)
+
+    def problem(self, weighted: bool) -> str | None:
+        """What was expected, if these do not go together."""
+        if ("uu" in self.mode or "<" in self.mode) and self.u != self.v:
+            return "inputs of equal multiplicity"
+        if self.mode in ("uvw", "u<vw") and not weighted:
+            return "has_weight to be True"
+        kept = {"uvu": self.u, "uvv": self.v, "uuw": self.w if weighted else 1, "uvw": self.w, "u<vw": self.w}
+        right = kept.get(self.mode, self.pairs)
+        return None if self.w == right else f"multiplicity {right}"
 
 
 def connection(path: Instruction, in1: Irreps, in2: Irreps, out: Irreps) -> Connection:

@@ -6,8 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ._arguments import flag, instance, integer
-from .kernels.cpu.pool import MAX_THREADS
-from .kernels.settings import DEFAULT_LIMIT
+from .kernels.form.settings import DEFAULT_LIMIT, MAX_THREADS
 
 
 class _Default(int):

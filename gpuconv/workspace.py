@@ -5,7 +5,7 @@ from __future__ import annotations
 from ._arguments import flag
 from .kernels.cpu import memory
 from .kernels.memo import CALLS
-from .kernels.workspace import MANAGER, Stats
+from .kernels.runtime.workspace import MANAGER, Stats
 
 __all__ = ["release", "stats"]
 

@@ -12,10 +12,10 @@ from typing import Any
 
 from numpy.typing import DTypeLike, NDArray
 
-from ..kernels import tuned
 from ..kernels.cuda.driver import CapturePoint, Driver
 from ..kernels.cuda.runtime import CudaRuntime
-from ..kernels.runtime import Queue
+from ..kernels.runtime.protocols import Queue
+from ..kernels.targets import tuned
 from .device import Device
 
 

@@ -14,8 +14,8 @@ from numpy.typing import DTypeLike, NDArray
 
 from ..kernels.cuda.driver import CapturePoint
 from ..kernels.lazy import lazy
-from ..kernels.runtime import Queue, Runtime, View
-from ..kernels.workspace import Shared
+from ..kernels.runtime.protocols import Queue, Runtime, View
+from ..kernels.runtime.workspace import Shared
 from .constant import Constant
 
 _NUMBERS: dict[Hashable, int] = {}

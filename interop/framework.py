@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol
 
 from numpy.typing import NDArray
 
-from ..kernels.runtime import Runtime
+from ..kernels.runtime.protocols import Runtime
 from .constant import Constant
 
 

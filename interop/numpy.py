@@ -12,12 +12,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from ..kernels import tuned
 from ..kernels.cpu import memory
 from ..kernels.cpu.jit import host
 from ..kernels.cpu.queue import CURRENT
 from ..kernels.cpu.runtime import CpuRuntime
-from ..kernels.runtime import Queue
+from ..kernels.runtime.protocols import Queue
+from ..kernels.targets import tuned
 from .device import Device
 
 # Aligning an array takes longer than writing this many elements across cache lines.

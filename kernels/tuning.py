@@ -25,7 +25,7 @@ class Tuning:
     """Values of every kind that a pass may need at once."""
     coefficients: int = 600
     """Coefficients in a pass; compile time grows faster than the length of a loop."""
-    lean: bool = False
+    unpacked: bool = False
     """Do without node-sized scratch. Set by a workspace limit, never here."""
     atomics: bool = False
     """Scatter by atomic additions where that moves fewer bytes. Set by an option, never here."""
@@ -39,7 +39,7 @@ class Tuning:
     """The same where no per-edge rows stream through the cache."""
     prefetch: int = 0
     """How many edges ahead rows are prefetched. 0: never."""
-    parts: int = 0
+    copies: int = 0
     """Most private copies of an output that is scattered to. 0: never scatter."""
     warps_per_block: int = 0
     gathering_warps: int = 0
@@ -72,7 +72,7 @@ class Tuning:
         return min(self.vector_bytes // itemsize, 1 << (max(channels, 1) - 1).bit_length())
 
 
-AVX512 = Tuning(warps=False, vector_bytes=64, accumulators=20, chunk=10, prefetch=10, parts=8)
+AVX512 = Tuning(warps=False, vector_bytes=64, accumulators=20, chunk=10, prefetch=10, copies=8)
 AVX2 = replace(AVX512, vector_bytes=32, accumulators=11, block_vectors=2)
 NEON = replace(AVX512, vector_bytes=16)
 SSE = replace(AVX2, vector_bytes=16)

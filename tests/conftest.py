@@ -18,8 +18,8 @@ from . import hostcuda
 from .emulator.cupy import Cupy
 
 # `make gpu-check` has to run where little is installed. The test extra has it.
-collect_ignore = [] if find_spec("ml_dtypes") else ["api/test_halves.py"]
-collect_ignore += [] if find_spec("vesin") else ["api/test_neighbours.py"]
+collect_ignore = [] if find_spec("ml_dtypes") else ["calls/test_halves.py"]
+collect_ignore += [] if find_spec("vesin") else ["graph/test_neighbours.py"]
 collect_ignore += [] if hostcuda.ACTIVE else ["hostcuda/test_translator.py", "hostcuda/test_traffic.py"]
 
 EMULATOR = Cupy()

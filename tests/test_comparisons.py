@@ -6,13 +6,13 @@ import torch
 
 from .contraction import reference as contraction
 from .distributed import ranks
+from .interop.torch import cases
 from .oracle import assert_segments
-from .torch import cases
 
 COMPARISONS = {
     "oracle": lambda found, right: assert_segments("z", found, right, [1, 2], 1e-6),
     "contraction": lambda found, right: contraction.assert_close([found], [right]),
-    "jax": lambda found, right: pytest.importorskip("tests.jax_adapter.reference").assert_close(found, right),
+    "jax": lambda found, right: pytest.importorskip("tests.interop.jax.reference").assert_close(found, right),
     "torch": lambda found, right: cases.assert_close(torch.tensor(found), torch.tensor(right)),
     "distributed": lambda found, right: ranks.assert_close(torch.tensor(found), torch.tensor(right)),
 }

@@ -7,6 +7,8 @@ import re
 import shutil
 import subprocess
 import sys
+import tomllib
+from inspect import getsource
 from pathlib import Path
 
 import pytest
@@ -37,6 +39,12 @@ def test_the_wheel_runs_alone_outside_the_checkout(tmp_path):
     assert not list(tmp_path.glob("env/lib/*/site-packages/kernels"))
 
 
+def test_every_package_is_installed():
+    listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["packages"]
+    found = [info.name for info in pkgutil.walk_packages(gpuconv.__path__, "gpuconv.") if info.ispkg]
+    assert sorted(listed) == sorted(["gpuconv", *found])
+
+
 def test_a_call_imports_no_framework():
     code = (
         "import sys, numpy, gpuconv; gpuconv.TensorProduct.channelwise('0e', '0e')(*numpy.ones((3, 1)));"
@@ -47,10 +55,12 @@ def test_a_call_imports_no_framework():
 
 def test_docstring_examples():
     finder, runner = doctest.DocTestFinder(), doctest.DocTestRunner()
-    names = [info.name for info in pkgutil.iter_modules(gpuconv.__path__) if info.name != "__main__"]
+    names = [info.name for info in pkgutil.walk_packages(gpuconv.__path__, "gpuconv.") if "__" not in info.name]
     for name in set(gpuconv.__all__) - {"workspace"}:
         thing = getattr(gpuconv, name)
-        module = next(m for m in (importlib.import_module(f"gpuconv.{n}") for n in names) if vars(m).get(name) is thing)
+        module = next(
+            m for m in map(importlib.import_module, names) if re.search(rf"\n(def|class) {name}\b", getsource(m))
+        )
         for example in finder.find(thing, name, module=False, globs=vars(module) | {"np": sys.modules["numpy"]}):
             runner.run(example)
     assert runner.tries >= 12 and runner.failures == 0

@@ -72,7 +72,7 @@ def stages(device: str, problems: Sequence[str], atoms: int, rehearsal: bool) ->
         return Step(f"sanitizer {tool}", command, 0.25, missing)
 
     workers = ["-n", str(min(8, os.cpu_count() or 1))] if find_spec("xdist") and not rehearsal else []
-    chosen = ["tests/test_gpu_check.py"] if rehearsal else []
+    chosen = ["tests/tools/test_gpu_check.py"] if rehearsal else []
     pytest = python("pytest", "-m", "gpu", "-q", "--tb=short", "--continue-on-collection-errors", *workers, *chosen)
     no_tests = "the tests marked gpu need a GPU" if device == "cpu" else absent("pytest", "torch", "e3nn")
     first, *others = ([step(f"bench {problem}", 0.12, problem=problem)] for problem in problems)

@@ -16,7 +16,7 @@ import gpuconv
 from gpuconv._bench.case import Case
 from gpuconv._bench.meters import MissingError
 from gpuconv._bench.peers import framework, load
-from gpuconv._reference import TOLERANCES
+from gpuconv._bench.reference import TOLERANCES
 from gpuconv.distributed import exchange, partition
 
 # Some tens of milliseconds, by which a kernel on the wrong stream would start too soon.

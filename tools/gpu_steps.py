@@ -18,10 +18,10 @@ from gpuconv._bench import contraction, radial, structures, worker
 from gpuconv._bench.case import Case
 from gpuconv._bench.meters import MissingError
 from gpuconv._bench.run import ratios
-from gpuconv._check import check
-from gpuconv._tune import Search
+from gpuconv._cli.check import check
+from gpuconv._cli.tune import Search
 from gpuconv.interop import named_device
-from gpuconv.kernels import tuned
+from gpuconv.kernels.targets import tuned
 
 from . import gpu_frameworks
 

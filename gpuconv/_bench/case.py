@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .._harmonics import spherical_harmonics
-from .._reference import Reference, random_inputs
-from .._tensor_product import TensorProduct
+from .._irreps.harmonics import spherical_harmonics
+from .._product.tensor_product import TensorProduct
 from .problems import problem
+from .reference import Reference, random_inputs
 from .structures import Neighbours
 
 _CHECKED_NODES = 6

@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .._contraction import SymmetricContraction
+from .._contraction.contraction import SymmetricContraction
 from .._options import Options
-from .._reference import relative_error
 from ..interop.device import Device
 from . import meters
 from .case import Case
 from .meters import Rows
+from .reference import relative_error
 
 _SPECIES, _CHECKED_NODES = 10, 2
 _STEP = 1e-30

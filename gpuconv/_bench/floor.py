@@ -14,9 +14,9 @@ import numpy as np
 
 from ..interop.cupy import CupyDevice
 from ..interop.device import Device
-from ..kernels.costs import multiply_adds, operand_bytes
 from ..kernels.cuda import nvrtc
-from ..kernels.form import Form
+from ..kernels.form.costs import multiply_adds, operand_bytes
+from ..kernels.form.form import Form
 from . import meters
 from .meters import Job
 

@@ -12,7 +12,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from .._reference import TOLERANCES
+from .reference import TOLERANCES
 
 Job = Callable[[], Any]
 """Returns only when its work is done."""

@@ -11,19 +11,19 @@ import numpy as np
 
 from .. import workspace
 from .._conv import conv, conv_vjp
-from .._graph import Graph
-from .._lowering import backward_form, forward_form
+from .._graph.graph import Graph
 from .._options import Options
-from .._reference import TOLERANCES, random_inputs
-from .._tensor_product import TensorProduct
+from .._product.lowering import backward_form, forward_form
+from .._product.tensor_product import TensorProduct
 from ..interop.device import Device
-from ..kernels.costs import operand_bytes
 from ..kernels.cpu.pool import available_cores
-from ..kernels.form import EDGE, RECEIVER, SENDER
+from ..kernels.form.costs import operand_bytes
+from ..kernels.form.form import EDGE, RECEIVER, SENDER
 from . import meters
 from .case import Case
 from .floor import Floor
 from .problems import problem
+from .reference import TOLERANCES, random_inputs
 
 
 class Calls:

@@ -13,11 +13,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from .._coefficients import coefficients
 from .._conv import conv
-from .._graph import Graph
+from .._graph.graph import Graph
 from .._irreps import Irreps
-from .._tensor_product import TensorProduct
+from .._irreps.coefficients import coefficients
+from .._product.tensor_product import TensorProduct
 from .case import Case
 from .meters import MissingError
 

@@ -8,7 +8,7 @@ from importlib.resources import files
 from typing import Any
 
 from .._arguments import choice
-from .._tensor_product import TensorProduct
+from .._product.tensor_product import TensorProduct
 
 
 @cache

@@ -13,7 +13,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from ..kernels import tuned
+from ..kernels.targets import tuned
 
 
 def python(module: str, *arguments: object) -> list[str]:

@@ -13,18 +13,18 @@ from numpy.typing import NDArray
 
 from .. import workspace
 from .._conv import conv, conv_vjp
-from .._explain import explain
-from .._graph import Graph
-from .._harmonics import spherical_harmonics
+from .._graph.graph import Graph
+from .._inspect.explain import explain
+from .._irreps.harmonics import spherical_harmonics
 from .._options import Options
-from .._radial import Radial
-from .._reference import Reference, random_inputs, relative_error
-from .._table import RadialTable
+from .._radial.radial import Radial
+from .._radial.table import RadialTable
 from ..interop.device import Device
 from . import meters, structures
 from .case import Case
 from .meters import Rows
 from .peers import framework
+from .reference import Reference, random_inputs, relative_error
 
 _HIDDEN = 64
 _MEMORY_ATOMS, _LARGE_ATOMS = 4096, 100_000

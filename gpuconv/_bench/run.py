@@ -13,7 +13,7 @@ from tqdm import tqdm
 
 from .. import __version__
 from ..interop import named_device
-from ..kernels import tuned
+from ..kernels.targets import tuned
 from .case import Case
 from .peers import ADAPTERS, PEERS
 from .process import cold_cache, environment, python, result_of

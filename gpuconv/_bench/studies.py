@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from .._inspect.precompile import precompile
 from .._options import Options
-from .._precompile import precompile
-from .._tensor_product import TensorProduct
+from .._product.tensor_product import TensorProduct
 from ..interop.device import Device
 from . import contraction, meters, radial
 from .case import Case

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from .._graph import Graph
+from .._graph.graph import Graph
 from ..interop.torch.tensors import same
 from .swap import refuse_tracing
 

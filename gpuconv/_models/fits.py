@@ -7,8 +7,8 @@ from typing import TypedDict
 
 import numpy as np
 
-from .._fitting import Reals
-from .._table import RadialTable
+from .._radial.fitting import Reals
+from .._radial.table import RadialTable
 from .pieces import Pieces, evaluate, pieces
 from .probes import InFloat64, Live, direction
 from .swap import log

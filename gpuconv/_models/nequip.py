@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._graph import Graph
+from .._graph.graph import Graph
 from ..nn._watch import intercepted
 from .call import Call, Embedded, Embedding, current, during
 from .family import Family, Model

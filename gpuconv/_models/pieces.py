@@ -7,9 +7,8 @@ from itertools import pairwise
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from .._fitting import Reals
-from ..kernels.definitions import Knots
-from ..kernels.tables import basis_polynomials
+from .._radial.fitting import Reals
+from ..kernels.form.terms import Knots, basis_polynomials
 
 Pieces = tuple[Reals, Reals]
 """Where each interval starts, and (intervals, powers of the distance from there, values and then slopes)."""

@@ -17,7 +17,7 @@ from torch.autograd.forward_ad import unpack_dual
 from torch.nn import Module
 from torch.overrides import TorchFunctionMode
 
-from .._fitting import Reals
+from .._radial.fitting import Reals
 from ..interop.torch.tensors import to_host
 from . import layers
 from .call import Embedded, Embedding, during

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from .._conv import conv
-from .._graph import Graph
-from .._tensor_product import TensorProduct
+from .._graph.graph import Graph
+from .._product.tensor_product import TensorProduct
 from ..nn._watch import Watch, intercepted, warn_once
 from .radial import Deferred
 from .swap import Role, own_class, refuse_tracing, subclass, swap

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._radial import Radial
+from .._radial.radial import Radial
 from ..nn._watch import intercepted, warn_once
 from . import layers, tables
 from .call import Call, current

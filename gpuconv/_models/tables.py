@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._table import Tabulated
+from .._radial.table import Tabulated
 from ..interop.torch import private
 from ..interop.torch.tensors import concrete, to_host
 from ..nn._watch import hooked, intercepted, warn_once

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from .._graph import Graph
+from .._graph.graph import Graph
 from ..interop import adopted, device_of, framework_of
 
 _FORMATS = (1, 2)

@@ -10,9 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._arguments import instance, integer
-from .._edges import _on_host, cell_on_host
-from .._graph import Graph
-from .._lattice import check_structure
+from .._graph.edges import _on_host, cell_on_host
+from .._graph.graph import Graph
+from .._graph.lattice import check_structure
 from ..interop import adopted, framework_of, type_name
 from ..interop.untraced import untraced
 from . import _bisection

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._coefficients import coefficients
 from .._instructions import Instruction
-from .._tensor_product import TensorProduct
+from .._irreps.coefficients import coefficients
+from .._product.tensor_product import TensorProduct
 from ..interop import type_name
 
 Degrees = tuple[int, int, int]

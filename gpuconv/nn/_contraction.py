@@ -8,13 +8,13 @@ from typing import Any, Self, cast
 import torch
 from torch import Tensor
 
-from .. import _contraction
 from .._arguments import instance, integer
+from .._contraction import contraction as _contraction
 from .._options import Options
 from ..interop import type_name
 from ..interop.torch import on_host
 from ..interop.untraced import untraced
-from ..kernels.walk import MAX_COUNT
+from ..kernels.form.csr import MAX_COUNT
 from ._versioned import Versioned
 from ._watch import Watch, intercepted, warn_once
 

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from .._arguments import instance
 from .._conv import conv
-from .._graph import Graph
+from .._graph.graph import Graph
 from .._options import Options
-from .._tensor_product import TensorProduct
+from .._product.tensor_product import TensorProduct
 from ..interop import type_name
 from ._versioned import Versioned
 

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .. import _tensor_product
 from .._arguments import flag, integer
+from .._product import tensor_product
 from ..interop import type_name
 from ..interop.torch.private import uncompiled
 from . import _checkpoint
@@ -45,7 +45,7 @@ class TensorProduct(Versioned):
         tp: the `gpuconv.TensorProduct` that it computes. `load_state_dict` may replace it.
     """
 
-    tp: _tensor_product.TensorProduct
+    tp: tensor_product.TensorProduct
     weight: Tensor
     output_mask: Tensor
 
@@ -78,7 +78,7 @@ class TensorProduct(Versioned):
             "path_normalization": "element" if path_normalization is None else path_normalization,
         }
         variances = {"in1_var": in1_var, "in2_var": in2_var, "out_var": out_var}
-        plain = _tensor_product.TensorProduct(irreps_in1, irreps_in2, irreps_out, instructions, **options, **variances)
+        plain = tensor_product.TensorProduct(irreps_in1, irreps_in2, irreps_out, instructions, **options, **variances)
         self._arguments = {
             name: plain._state[name]
             for name in ("irreps_in1", "irreps_in2", "irreps_out", "instructions", *options, *variances)
@@ -106,14 +106,14 @@ class TensorProduct(Versioned):
 
     def _derive(self) -> None:
         """Set `_DERIVED`, from the arguments and from the factors on a checkpoint's coefficients."""
-        plain = _tensor_product.TensorProduct(**self._arguments)
+        plain = tensor_product.TensorProduct(**self._arguments)
         factors = _checkpoint.path_factors(_checkpoint.Tables(*self._tables), plain, self._factors)
         paths = [
             path._replace(path_weight=path.path_weight * factor * abs(factor))
             for path, factor in zip(plain.instructions, factors, strict=True)
         ]
         arguments: dict[str, Any] = self._arguments | {"instructions": paths}
-        self.tp = _tensor_product.TensorProduct(**arguments, shared_weights=self.shared_weights)
+        self.tp = tensor_product.TensorProduct(**arguments, shared_weights=self.shared_weights)
         self.irreps_in1, self.irreps_in2, self.irreps_out = plain.irreps_in1, plain.irreps_in2, plain.irreps_out
         self.weight_numel = plain.weight_numel
         self.instructions = [

@@ -12,8 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import NDArray
 
-from ...kernels.operation import parse
-from ...kernels.runtime import Runtime
+from ...kernels.form.operation import parse
+from ...kernels.runtime.protocols import Runtime
 from .. import cupy, numpy
 from ..constant import Constant
 from ..framework import CONTAINERS

@@ -15,8 +15,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from ...kernels.form import EDGE
-from ...kernels.operation import Operation, Term
+from ...kernels.form.form import EDGE
+from ...kernels.form.operation import Operation, Summand
 from . import internals, lowering, sharding, sorting
 from .sharding import Placement
 from .sums import Sum, sum_of
@@ -70,8 +70,8 @@ def _unpack(of: Sum, operands: Sequence[Any]) -> tuple[Arrays, Sequence[Any]]:
     return dict(zip(of.reads, operands, strict=False)), operands[len(of.reads) :]
 
 
-def _own(term: Term, arrays: Mapping[int, Any]) -> Arrays:
-    """Those that a Term takes, by its own positions."""
+def _own(term: Summand, arrays: Mapping[int, Any]) -> Arrays:
+    """Those that a Summand takes, by its own positions."""
     return {own: arrays[at] for own, at in enumerate(term.values) if at in arrays}
 
 

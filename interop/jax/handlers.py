@@ -10,13 +10,13 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from functools import lru_cache, partial
 
-from ...kernels import batch
-from ...kernels.arena import ALIGNMENT
 from ...kernels.dtypes import STORED_SIZES
-from ...kernels.operation import parse
-from ...kernels.runtime import Queue, Runtime, View
-from ...kernels.walk import MAX_COUNT, packed_shapes
-from ...kernels.workspace import MANAGER
+from ...kernels.form.csr import MAX_COUNT, packed_shapes
+from ...kernels.form.operation import parse
+from ...kernels.runtime import batch
+from ...kernels.runtime.arena import ALIGNMENT
+from ...kernels.runtime.protocols import Queue, Runtime, View
+from ...kernels.runtime.workspace import MANAGER
 from .. import cupy, numpy
 from .frames import Buffer, Frame
 

@@ -10,12 +10,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ...kernels import batch, tuned
-from ...kernels.arena import ALIGNMENT
 from ...kernels.cuda.sort import scratch_offsets
-from ...kernels.form import EDGE
-from ...kernels.operation import Operation
-from ...kernels.settings import DEFAULT_LIMIT
+from ...kernels.form.form import EDGE
+from ...kernels.form.operation import Operation
+from ...kernels.form.settings import DEFAULT_LIMIT
+from ...kernels.runtime import batch
+from ...kernels.runtime.arena import ALIGNMENT
+from ...kernels.targets import tuned
 from ..numpy import host_device
 from .targets import OPERATION, SORT
 

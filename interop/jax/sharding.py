@@ -18,7 +18,7 @@ import numpy as np
 from jax.experimental.custom_partitioning import ArrayMapping, SdyShardingRule, custom_partitioning
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from ...kernels.form import EDGE
+from ...kernels.form.form import EDGE
 from .internals import Target
 
 Labels = tuple[str | None, ...]

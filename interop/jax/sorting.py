@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ...kernels.walk import MAX_COUNT, packed_shapes
+from ...kernels.form.csr import MAX_COUNT, packed_shapes
 from . import internals, lowering, sharding
 from .sharding import Placement
 

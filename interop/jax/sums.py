@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from ...kernels.form.operation import Operation, Summand
 from ...kernels.lazy import lazy
 from ...kernels.memo import FORMS_BYTES, memoized
-from ...kernels.operation import Operation, Term
 
 
 @dataclass(frozen=True)
@@ -26,9 +26,9 @@ class Sum:
     wanted: tuple[int, ...]
 
     @lazy
-    def terms(self) -> tuple[Term, ...]:
+    def terms(self) -> tuple[Summand, ...]:
         form = self.operation.form
-        itself = Term(self.operation, tuple(range(len(form.inputs))), tuple(range(len(form.wanted))))
+        itself = Summand(self.operation, tuple(range(len(form.inputs))), tuple(range(len(form.wanted))))
         whole = self.operation.jvp(self.moved) if self.moved else (itself,)
         return tuple(part for term in whole for part in _restricted(term, self.wanted))
 
@@ -53,11 +53,11 @@ def sum_of(operation: Operation, moved: tuple[int, ...] = (), wanted: tuple[int,
     return Sum(operation, moved, tuple(range(len(operation.form.wanted))) if wanted is None else wanted)
 
 
-def _restricted(term: Term, wanted: Sequence[int]) -> Iterator[Term]:
+def _restricted(term: Summand, wanted: Sequence[int]) -> Iterator[Summand]:
     kept = [at for at, result in enumerate(term.results) if result in wanted]
     if len(kept) == len(term.results):
         yield term
     elif kept:
         for part in term.operation.only(tuple(kept)):
             values = tuple(term.values[at] for at in part.values)
-            yield Term(part.operation, values, tuple(term.results[kept[at]] for at in part.results))
+            yield Summand(part.operation, values, tuple(term.results[kept[at]] for at in part.results))

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 
-from ...kernels.operation import MOST_RESULTS, MOST_WALKS, Operation, Term, parse
+from ...kernels.form.operation import MOST_CSR_ARRAYS, MOST_RESULTS, Operation, Summand, parse
 from . import launch, private, shapes, slots
 from .tensors import same
 
@@ -51,7 +51,7 @@ class GpuconvForm(private.SingleLevelFunction):  # type: ignore[misc]
                 private.set_forward_grad(call.forward_grad),
                 private.below_autograd(),
             ):
-                walk = slots.padded(call.walk, MOST_WALKS)
+                walk = slots.padded(call.walk, MOST_CSR_ARRAYS)
                 results = slots.filled(slots.FORM.redispatch(call.keys, call.operation.text, *walk, *values))
         ctx.call = call
         ctx.set_materialize_grads(False)
@@ -79,7 +79,7 @@ class GpuconvForm(private.SingleLevelFunction):  # type: ignore[misc]
         with private.set_forward_grad(True):
             primals = [unpack_dual(value, level=0).primal for value in values]  # type: ignore[no-untyped-call]
             totals = _sum(operation.jvp(_present(tangents)), [*primals, *slots.filled(tangents)], walk)
-            # A Term that skips some value lacks the batch axes that only that value has.
+            # A Summand that skips some value lacks the batch axes that only that value has.
             return tuple(
                 totals[at].expand(shape) if at in totals else primals[0].new_zeros(shape)
                 for at, shape in enumerate(shapes.of_results(operation, values, walk))
@@ -92,7 +92,7 @@ def _present(tensors: Sequence[Tensor | None]) -> tuple[int, ...]:
     return tuple(at for at, tensor in enumerate(tensors) if tensor is not None)
 
 
-def _sum(terms: Sequence[Term], arrays: Sequence[Tensor], walk: Sequence[Tensor]) -> dict[int, Tensor]:
+def _sum(terms: Sequence[Summand], arrays: Sequence[Tensor], walk: Sequence[Tensor]) -> dict[int, Tensor]:
     totals: dict[int, Tensor] = {}
     for operation, values, results in terms:
         for at, result in zip(results, slots.apply(operation.text, [arrays[at] for at in values], walk), strict=True):

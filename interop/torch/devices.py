@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager
 
 import torch
 
-from ...kernels.runtime import Queue, Runtime
+from ...kernels.runtime.protocols import Queue, Runtime
 from .. import cupy, numpy
 
 

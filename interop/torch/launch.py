@@ -8,13 +8,13 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from ...kernels import batch
-from ...kernels.cpu.pool import MAX_THREADS
 from ...kernels.dtypes import STORED_SIZES
+from ...kernels.form.csr import MAX_COUNT, packed_shapes
+from ...kernels.form.operation import Operation
+from ...kernels.form.settings import MAX_THREADS
 from ...kernels.memo import FORMS_BYTES, memoized
-from ...kernels.operation import Operation
-from ...kernels.runtime import View
-from ...kernels.walk import MAX_COUNT, packed_shapes
+from ...kernels.runtime import batch
+from ...kernels.runtime.protocols import View
 from . import devices
 
 _FLOATS = {getattr(torch, name): name for name in STORED_SIZES}

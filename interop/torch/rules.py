@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...kernels.operation import MOST_RESULTS, MOST_WALKS, parse
+from ...kernels.form.operation import MOST_CSR_ARRAYS, MOST_RESULTS, parse
 from . import derivatives, launch, private, shapes, slots
 
 Slots = tuple[Tensor | None, ...]
@@ -34,7 +34,7 @@ def _batched_form(info: Any, axes: Sequence[int | None], text: str, *tensors: Te
 
 @private.uncompiled
 def _sort(owners: str, counts: Sequence[int], *indices: Tensor | None) -> Slots:
-    return slots.padded(launch.sort(owners.split(","), slots.filled(indices), counts), MOST_WALKS)
+    return slots.padded(launch.sort(owners.split(","), slots.filled(indices), counts), MOST_CSR_ARRAYS)
 
 
 @private.uncompiled
@@ -43,7 +43,7 @@ def _fake_sort(owners: str, counts: Sequence[Any], *tensors: Tensor | None) -> S
     launch.check_indices(names, indices, counts)
     for name, index in zip(names, indices, strict=True):
         shapes.expect(f"{name}s", index.shape, indices[0].shape)
-    return slots.padded(launch.sorted_like(indices, counts), MOST_WALKS)
+    return slots.padded(launch.sorted_like(indices, counts), MOST_CSR_ARRAYS)
 
 
 @private.uncompiled

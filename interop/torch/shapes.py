@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...kernels.operation import Operation
+from ...kernels.form.operation import Operation
 from . import private
 
 

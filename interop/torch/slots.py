@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...kernels.operation import MOST_RESULTS, MOST_VALUES, MOST_WALKS
+from ...kernels.form.operation import MOST_CSR_ARRAYS, MOST_RESULTS, MOST_VALUES
 
 
 def _optional(name: str, count: int) -> str:
@@ -25,9 +25,9 @@ def _results(count: int) -> str:
 
 LIBRARY = torch.library.Library("gpuconv", "FRAGMENT")  # type: ignore[no-untyped-call]
 for schema in (
-    f"form_v1(str form, {_optional('walk', MOST_WALKS)}, {_optional('value', MOST_VALUES)})"
+    f"form_v1(str form, {_optional('walk', MOST_CSR_ARRAYS)}, {_optional('value', MOST_VALUES)})"
     f" -> {_results(MOST_RESULTS)}",
-    f"sort_v1(str owners, SymInt[] counts, {_optional('index', MOST_WALKS - 1)}) -> {_results(MOST_WALKS)}",
+    f"sort_v1(str owners, SymInt[] counts, {_optional('index', MOST_CSR_ARRAYS - 1)}) -> {_results(MOST_CSR_ARRAYS)}",
 ):
     LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))  # type: ignore[no-untyped-call]
 
@@ -44,11 +44,11 @@ def filled(slots: Sequence[Tensor | None]) -> list[Tensor]:
 
 
 def values_and_walk(slots: Sequence[Tensor | None]) -> tuple[list[Tensor], list[Tensor]]:
-    return filled(slots[MOST_WALKS:]), filled(slots[:MOST_WALKS])
+    return filled(slots[MOST_CSR_ARRAYS:]), filled(slots[:MOST_CSR_ARRAYS])
 
 
 def apply(text: str, values: Sequence[Tensor], walk: Sequence[Tensor]) -> list[Tensor]:
-    return filled(FORM(text, *padded(walk, MOST_WALKS), *values))
+    return filled(FORM(text, *padded(walk, MOST_CSR_ARRAYS), *values))
 
 
 def sort(owners: Sequence[str], indices: Sequence[Tensor], counts: Sequence[Any]) -> list[Tensor]:

@@ -11,7 +11,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ...kernels.runtime import Runtime
+from ...kernels.runtime.protocols import Runtime
 from ..constant import Constant, by_key
 from . import devices, private
 

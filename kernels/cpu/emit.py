@@ -10,9 +10,9 @@ import struct
 from collections.abc import Container, Mapping, Sequence
 from importlib.resources import files
 
-from .. import ir
-from ..plan import WORKSPACE, Plan
-from ..tiles import run_of_tasks
+from ..ir import kernel as ir
+from ..ir.plan import WORKSPACE, Plan
+from ..ir.tiles import run_of_tasks
 from . import halves
 from .vectors import Vectors
 

@@ -10,7 +10,7 @@ import threading
 from collections.abc import Callable
 from queue import SimpleQueue
 
-MAX_THREADS = 1024
+from ..form.settings import MAX_THREADS
 
 
 class _Pool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 
-from ..runtime import Mark, View
+from ..runtime.protocols import Mark, View
 from . import memory
 
 

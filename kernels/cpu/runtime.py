@@ -12,13 +12,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..form import EDGE
-from ..ir import PARTS, Kernel, count_of, value_of
-from ..plan import Plan, Round
-from ..runtime import Launcher, Program, View
-from ..tiles import TILE, TILE_BEGIN, TILE_END, TILE_LENGTH
+from ..form.csr import lookup_name, offsets_name
+from ..form.form import EDGE
+from ..ir.kernel import PARTS, Kernel, count_of, value_of
+from ..ir.plan import Plan, Round
+from ..ir.tiles import TILE, TILE_BEGIN, TILE_END, TILE_LENGTH
+from ..runtime.protocols import Launcher, Program, View
 from ..tuning import Tuning
-from ..walk import lookup_name, offsets_name
 from . import jit, memory, pool
 from .emit import emit, table_names
 from .jit import Library, Processor

@@ -6,9 +6,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import count
 
-from .. import ir
 from ..dtypes import computing_size
-from ..plan import Plan
+from ..ir import kernel
+from ..ir.plan import Plan
 
 
 def _mask(indices: Iterable[int]) -> str:
@@ -85,7 +85,7 @@ class Vectors:
         return f"<{width} x i1>", mask
 
     def is_block(self, stride: int, offsets: Sequence[int]) -> bool:
-        return stride <= ir.INTERLEAVED_AT_ONCE and list(offsets) == list(range(offsets[0], offsets[0] + stride))
+        return stride <= kernel.INTERLEAVED_AT_ONCE and list(offsets) == list(range(offsets[0], offsets[0] + stride))
 
     def load(self, pointer: str, stride: int, offsets: Sequence[int]) -> list[str]:
         lanes, alignment = self.lanes, ("i32", str(self.itemsize))

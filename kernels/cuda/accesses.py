@@ -7,9 +7,9 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import TypeVar
 
-from .. import ir
 from ..dtypes import computing_size
-from ..plan import Plan
+from ..ir import kernel as ir
+from ..ir.plan import Plan
 from ..tuning import Tuning
 from .expressions import Expressions
 from .geometry import bounds

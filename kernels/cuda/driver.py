@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from ..runtime import Mark, View
+from ..runtime.protocols import Mark, View
 
 _LEGACY_STREAM, _PER_THREAD_STREAM = 1, 2
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from .. import ir
-from ..plan import Plan
+from ..ir import kernel as ir
+from ..ir.plan import Plan
 from ..tuning import Tuning
 from .accesses import Accesses
 from .geometry import abreast

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from .. import ir
+from ..ir import kernel
 
 _INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "/", "lt": "<", "le": "<=", "and": "&&"}
 _PRECEDENCE = {"and": 0, "lt": 1, "le": 1, "add": 2, "sub": 2, "mul": 3, "div": 3}
@@ -25,7 +25,7 @@ class _Known(NamedTuple):
 class Expressions:
     def __init__(self, itemsize: int) -> None:
         self.itemsize = itemsize
-        self._known = dict.fromkeys((ir.THREAD, ir.COLUMN, ir.COLUMN_END), _Known(int32=True))
+        self._known = dict.fromkeys((kernel.THREAD, kernel.COLUMN, kernel.COLUMN_END), _Known(int32=True))
 
     @contextmanager
     def scope(self) -> Iterator[None]:
@@ -33,45 +33,45 @@ class Expressions:
         yield
         self._known = outer
 
-    def declare(self, name: ir.Name, value: ir.Expr, mutable: bool) -> str:
+    def declare(self, name: kernel.Name, value: kernel.Expr, mutable: bool) -> str:
         """Notes a variable, and returns its type."""
         if name.real:
             return "double" if name.wide else "real"
         if mutable:
-            self._known[name] = _Known(isinstance(value, ir.Op) and value.kind == "int32")
+            self._known[name] = _Known(isinstance(value, kernel.Op) and value.kind == "int32")
         else:
             self._known[name] = _Known(self.is_int32(value), self.multiple(value))
         return "int" if self._known[name].int32 else "i64"
 
-    def declare_counter(self, loop: ir.For) -> str:
+    def declare_counter(self, loop: kernel.For) -> str:
         small = self.is_int32(loop.start) and self.is_int32(loop.stop) and loop.step == 1
         self._known[loop.name] = _Known(small, math.gcd(self.multiple(loop.start), self.multiple(loop.step)))
         return "int" if small else "i64"
 
-    def is_int32(self, expr: ir.Expr) -> bool:
+    def is_int32(self, expr: kernel.Expr) -> bool:
         match expr:
             case int():
                 return abs(expr) < 1 << 31
-            case ir.Name():
+            case kernel.Name():
                 return self._known.get(expr, _Known()).int32
-            case ir.Op("min" | "max" | "div", args) | ir.Op("select", (_, *args)):
+            case kernel.Op("min" | "max" | "div", args) | kernel.Op("select", (_, *args)):
                 return all(map(self.is_int32, args))
-        return isinstance(expr, ir.Lookup) or (isinstance(expr, ir.Op) and expr.kind == "int32")
+        return isinstance(expr, kernel.Lookup) or (isinstance(expr, kernel.Op) and expr.kind == "int32")
 
-    def multiple(self, expr: ir.Expr) -> int:
+    def multiple(self, expr: kernel.Expr) -> int:
         """A number that an integer is sure to be a multiple of. Zero is a multiple of all."""
         match expr:
             case int():
                 return abs(expr)
-            case ir.Name():
+            case kernel.Name():
                 return self._known.get(expr, _Known()).multiple
-            case ir.Op("mul", args):
+            case kernel.Op("mul", args):
                 return math.prod(map(self.multiple, args))
-            case ir.Op("add" | "sub" | "min" | "max" | "int32", args):
+            case kernel.Op("add" | "sub" | "min" | "max" | "int32", args):
                 return math.gcd(*map(self.multiple, args))
         return 1
 
-    def expression(self, expr: ir.Expr, outer: int = 0) -> str:
+    def expression(self, expr: kernel.Expr, outer: int = 0) -> str:
         match expr:
             case int():
                 return str(expr)
@@ -79,30 +79,30 @@ class Expressions:
                 return f"(real)__uint_as_float({struct.unpack('I', struct.pack('f', expr))[0]:#x}u)"
             case float():
                 return f"{expr!r}f" if self.itemsize == 4 else repr(expr)
-            case ir.Name(text):
+            case kernel.Name(text):
                 return text
-            case ir.Lookup(buffer, at, real):
+            case kernel.Lookup(buffer, at, real):
                 return f"{'(int)' * real}__ldg({buffer} + {self.expression(at, 3)})"
-            case ir.Op("neg", (value,)):
+            case kernel.Op("neg", (value,)):
                 return f"-{self.expression(value, 4)}"
-            case ir.Op("int32", (value,)) if self.is_int32(value):
+            case kernel.Op("int32", (value,)) if self.is_int32(value):
                 return self.expression(value, outer)
-            case ir.Op("widen" | "narrow" | "int32" as kind, (value,)):
+            case kernel.Op("widen" | "narrow" | "int32" as kind, (value,)):
                 return f"({ {'widen': 'double', 'narrow': 'real', 'int32': 'int'}[kind] }){self.expression(value, 4)}"
-            case ir.Op("select", args):
+            case kernel.Op("select", args):
                 return "({} ? {} : {})".format(*map(self.expression, args))
-            case ir.Op("if_below", args):
+            case kernel.Op("if_below", args):
                 return "({} < {} ? {} : {})".format(*(self.expression(arg, 2) for arg in args))
-            case ir.Op("fma" | "floor" as kind, args):
+            case kernel.Op("fma" | "floor" as kind, args):
                 return f"{kind}{'f' * (self.itemsize == 4)}({', '.join(map(self.expression, args))})"
-            case ir.Op("min" | "max" as kind, args):
+            case kernel.Op("min" | "max" as kind, args):
                 function = ("lesser" if kind == "min" else "greater") + "32" * self.is_int32(expr)
                 return f"{function}({', '.join(map(self.expression, args))})"
         (first, second), level = expr.args, _PRECEDENCE[expr.kind]
         cast = ""
-        if expr.kind in ("add", "sub", "mul") and not ir.is_real(expr) and self.is_int32(first):
+        if expr.kind in ("add", "sub", "mul") and not kernel.is_real(expr) and self.is_int32(first):
             # A row that is multiplied by a stride is never negative, and unsigned it takes two instructions fewer.
-            by_stride = expr.kind == "mul" and isinstance(second, ir.Name) and second.text.endswith("_stride")
+            by_stride = expr.kind == "mul" and isinstance(second, kernel.Name) and second.text.endswith("_stride")
             cast = "(unsigned)" if by_stride else "(i64)" * self.is_int32(second)
         left = cast + self.expression(first, 4 if cast else level)
         text = f"{left} {_INFIX[expr.kind]} {self.expression(second, level + 1)}"

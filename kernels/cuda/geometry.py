@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from ..dtypes import computing_size
-from ..ir import Team, value_of
-from ..plan import Launch
+from ..ir.kernel import Team, value_of
+from ..ir.plan import Launch
 from ..tuning import Tuning
 
 _REGISTERS = 65536

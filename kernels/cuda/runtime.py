@@ -6,12 +6,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from .. import disk
-from ..cache import NotCompiledError
-from ..ir import Kernel
-from ..plan import WORKSPACE, Launch, Plan, Round
-from ..runtime import Launcher, Program, View
-from ..tiles import TILE_BEGIN, TILE_END, TILE_LENGTH
+from ..ir.kernel import Kernel
+from ..ir.plan import WORKSPACE, Launch, Plan, Round
+from ..ir.tiles import TILE_BEGIN, TILE_END, TILE_LENGTH
+from ..runtime import disk
+from ..runtime.protocols import Launcher, NotCompiledError, Program, View
 from ..tuning import Tuning
 from . import nvrtc, sort
 from .driver import Driver, Function

@@ -8,10 +8,10 @@ from functools import cache
 from importlib.resources import files
 from itertools import accumulate
 
-from ..arena import ALIGNMENT
-from ..form import EDGE
-from ..runtime import View
-from ..walk import lookup_name, offsets_name
+from ..form.csr import lookup_name, offsets_name
+from ..form.form import EDGE
+from ..runtime.arena import ALIGNMENT
+from ..runtime.protocols import View
 
 _DIGIT_BITS = 8
 _THREADS = 256

@@ -12,11 +12,11 @@ import torch
 from e3nn import o3
 
 from gpuconv import Options, SymmetricContraction
-from gpuconv._contraction_form import OWNERS, contraction_form
+from gpuconv._contraction.form import OWNERS, contraction_form
 from gpuconv.kernels import tuning
+from gpuconv.kernels.codegen.planner import make_plan
 from gpuconv.kernels.cuda.emit import emit
 from gpuconv.kernels.cuda.nvrtc import build
-from gpuconv.kernels.planner import make_plan
 
 from .reference import Case, assert_close, coupled, plain, times
 

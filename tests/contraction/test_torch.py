@@ -9,7 +9,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from gpuconv.nn import SymmetricContraction
 
-from ..torch.test_cuda import card  # noqa: F401
+from ..interop.torch.test_cuda import card  # noqa: F401
 from .reference import Case, Mace, assert_close, plain
 
 

@@ -8,13 +8,13 @@ import pytest
 from . import ACTIVE, HERE, SUPPORTED, environment
 
 PATHS = [
-    "tests/api/test_main_job.py",
-    "tests/api/test_capture.py",
-    "tests/api/test_lifetimes.py",
-    "tests/api/test_workspace.py",
+    "tests/conv/test_main_job.py",
+    "tests/calls/test_capture.py",
+    "tests/calls/test_lifetimes.py",
+    "tests/calls/test_workspace.py",
     "tests/hostcuda",
-    "tests/interop",
-    "tests/kernels/test_driver.py",
+    *(f"tests/interop/test_{name}.py" for name in ("cuda_array", "dlpack", "streams", "views")),
+    "tests/kernels/cuda/test_driver.py",
 ]
 
 

@@ -124,7 +124,7 @@ def test_a_change_at_one_length(family, both, part):
 
     models, dimer = both(lambda: Apply(bump)), cases.dimer(1.2345)
     evaluate(family, models[1], dimer)
-    with mock.patch("gpuconv._fitting._MOST_INTERVALS", 256):
+    with mock.patch("gpuconv._radial.fitting._MOST_INTERVALS", 256):
         for state["size"], expected in ((0.0, TABLES), (0.5, MIXED), (0.5, MIXED), (0.0, TABLES)):
             assert_follows(family, models, expected, [*dimer, CRYSTAL[0].repeat(2)])
 

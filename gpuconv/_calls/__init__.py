@@ -1,0 +1,1 @@
+"""The one way of a call: a Request, and the two runners that take any Request."""

@@ -1,0 +1,116 @@
+"""`gpuconv tune`: finds the tuning constants that are fastest on one device."""
+
+from __future__ import annotations
+
+import copy
+import statistics
+import time
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+
+from .. import interop
+from .._bench import meters
+from .._bench.case import Case
+from .._bench.own import Calls
+from .._bench.reference import TOLERANCES
+from ..interop.device import Device
+from ..kernels.targets import tuned
+from .check import Outcome, check, check_product
+
+_LEAST_SPEEDUP = 1.03
+# Of two equally fast kernels, a given one wins 16 of 20 turns once in 170 trials.
+_LEAST_TURNS, _MOST_TURNS, _SHARE_TO_WIN = 20, 2000, 0.8
+
+
+@dataclass(frozen=True)
+class Trial:
+    changes: Mapping[str, int]
+    """From the defaults."""
+    verdict: str
+    """One of "faster", "unclear", "no faster", "wrong" or "failed"."""
+    speedup: float | None = None
+    reason: str = ""
+
+    def __str__(self) -> str:
+        speed = "" if self.speedup is None else f"{self.speedup:.2f}x"
+        return f"{self.verdict:<10}{speed:>6}  {tuned.spelled(self.changes)}{f': {self.reason}' * bool(self.reason)}"
+
+
+class Search:
+    """Starts from the defaults, whatever is stored. Each race takes `budget` seconds, or else its least turns."""
+
+    def __init__(self, device: Device, case: Case, budget: float) -> None:
+        self._device, self._case, self._budget = device, case, budget
+        self.model = tuned.model_of(device.runtime)
+        self.best: dict[str, int] = {}
+        with self._changed({}) as plain:
+            self._defaults = self._fastest = Calls(case, plain, threads=1)
+            if fault := self._fault(self._defaults):
+                raise RuntimeError(f"the default constants give a wrong result, so nothing is tuned: {fault}")
+
+    def trials(self, candidates: Sequence[Mapping[str, int]]) -> Iterator[Trial]:
+        """Each candidate on top of the best so far, against that."""
+        for candidate in candidates:
+            changes = {n: v for n, v in (self.best | dict(candidate)).items() if v != getattr(self.model.defaults, n)}
+            if changes != self.best:
+                trial, calls = self._try(changes, self._fastest, whole=False)
+                if trial.verdict == "faster":
+                    self.best, self._fastest = changes, calls
+                yield trial
+
+    def confirm(self) -> Trial:
+        """The best against the defaults, afresh. It is going to run every product, so it also takes `gpuconv check`."""
+        return self._try(self.best, self._defaults, whole=True)[0]
+
+    def _try(self, changes: Mapping[str, int], rival: Calls, whole: bool) -> tuple[Trial, Calls]:
+        calls = copy.copy(rival)
+        try:
+            with self._changed(changes) as device:
+                # A call runs with the constants of its Graph's device.
+                calls.graph = calls.sort()
+                fault = self._fault(calls) or (_first_failure(check(device)) if whole else "")
+                if fault:
+                    return Trial(changes, "wrong", reason=fault), calls
+                speedup, faster = race(rival.both, calls.both, self._budget)
+        except Exception as error:  # Such as a compiler's, or a launch with too many registers.
+            reason = f"{type(error).__name__}: {error}".splitlines()[0][:200]
+            return Trial(changes, "failed", reason=reason), calls
+        verdict = "faster" if faster else "unclear" if speedup >= _LEAST_SPEEDUP else "no faster"
+        return Trial(changes, verdict, speedup), calls
+
+    def _fault(self, calls: Calls) -> str:
+        """Some rows of the call that is timed, and then all rows on a small and awkward graph."""
+        if not (error := calls.error()) <= TOLERANCES[self._case.dtype]:
+            return f"its error is {error:.1e}"
+        case = self._case
+        return _first_failure([check_product(self._device, case.problem, case.tp, 12, case.dtype)])
+
+    @contextmanager
+    def _changed(self, changes: Mapping[str, int]) -> Iterator[Device]:
+        """Meanwhile, the device's arrays are taken to be on one with these constants."""
+        constants = replace(self.model.defaults, **changes)  # type: ignore[arg-type]
+        device = replace(self._device, runtime=replace(self._device.runtime, tuning=constants))  # type: ignore[type-var]
+        interop.RECOGNISERS.insert(0, lambda array: device if isinstance(array, device.namespace.ndarray) else None)
+        try:
+            with device.active():
+                yield device
+        finally:
+            del interop.RECOGNISERS[0]
+
+
+def _first_failure(outcomes: Iterable[Outcome]) -> str:
+    return next((" ".join(str(outcome).split()[1:]) for outcome in outcomes if not outcome.passed), "")
+
+
+def race(old: meters.Job, new: meters.Job, budget: float) -> tuple[float, bool]:
+    """The speed of `new` over `old`, and whether it is faster by more than noise."""
+    old(), new()
+    ratios: list[float] = []
+    deadline = time.perf_counter() + budget
+    while len(ratios) < _LEAST_TURNS or (len(ratios) < _MOST_TURNS and time.perf_counter() < deadline):
+        # Each goes first in turn, as the second finds the inputs in a cache.
+        times = {job: meters.seconds(job) for job in ((old, new) if len(ratios) % 2 else (new, old))}
+        ratios.append(times[old] / times[new])
+    speedup, share = statistics.median(ratios), sum(ratio > 1 for ratio in ratios) / len(ratios)
+    return speedup, speedup >= _LEAST_SPEEDUP and share >= _SHARE_TO_WIN

@@ -1,0 +1,1 @@
+"""SymmetricContraction: its basis, its Form and its shapes."""

@@ -1,0 +1,208 @@
+"""SymmetricContraction: the immutable description of MACE's product basis."""
+
+from __future__ import annotations
+
+import math
+import reprlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .._arguments import choice, flag, integer
+from .._instructions import MAX_WIDTH
+from .._irreps import Irreps, parse_irreps
+from .._options import Options, options_or_default
+from ..interop import adopted, device_of, framework_of, type_name
+from ..interop.untraced import untraced
+from . import basis as bases
+from .basis import Block
+from .call import run
+from .form import Polynomial
+
+_FORMAT = 1
+
+
+class SymmetricContraction:
+    """Equivariant polynomials of each channel's components, with weights that are looked up by species.
+
+        z[n, u, m] = sum over orders, paths p and (i, j, ...) of
+                     U[m, i, j, ..., p] * w[species[n], p, u] * x[n, u, i] * x[n, u, j] * ...
+
+    It is immutable, hashable and picklable, and holds no device, dtype or compiled code.
+
+    Args:
+        irreps_in, irreps_out: as for `TensorProduct`. All their multiplicities are equal: the channels.
+        correlation: the highest order, from 1 to 4.
+        basis: MACE's U matrices: for each output irrep, those of the orders from `correlation` down to 1, in one
+            list. By default, an orthonormal basis of all such polynomials, which has fewer paths than MACE's.
+
+    >>> contraction = SymmetricContraction("8x0e+8x1o", "8x0e+8x1o", 2)
+    >>> contraction.path_counts, contraction.num_paths
+    ((2, 1, 1, 1), 5)
+    >>> contraction(np.ones((3, 8, 4)), np.ones((2, 5, 8)), np.array([0, 1, 1])).shape
+    (3, 32)
+    """
+
+    irreps_in: Irreps
+    irreps_out: Irreps
+    correlation: int
+    channels: int
+    path_counts: tuple[int, ...]
+    """For each output irrep, the paths of each order from `correlation` down to 1."""
+    num_paths: int
+    _polynomial: Polynomial
+
+    @untraced
+    def __init__(
+        self, irreps_in: object, irreps_out: object, correlation: int, *, basis: Sequence[Any] | None = None
+    ) -> None:
+        inputs, outputs = parse_irreps("irreps_in", irreps_in), parse_irreps("irreps_out", irreps_out)
+        correlation = integer("correlation", correlation, 1, bases.MAX_CORRELATION)
+        _check_irreps(inputs, outputs, correlation)
+        blocks = []
+        for block in _blocks(inputs, outputs, correlation, basis):
+            blocks.append(block)
+            if (size := sum(one.size for one in blocks)) > bases.MAX_COEFFICIENTS:
+                raise ValueError(f"basis has {size} coefficients or more; expected at most {bases.MAX_COEFFICIENTS}")
+        if (width := inputs[0].mul * sum(block.paths for block in blocks)) > MAX_WIDTH:
+            raise ValueError(f"basis gives {width} weights for each species; expected at most {MAX_WIDTH}")
+        self._fill(inputs, outputs, correlation, tuple(blocks))
+
+    def _fill(self, inputs: Irreps, outputs: Irreps, correlation: int, blocks: tuple[Block, ...]) -> None:
+        self.__dict__.update(
+            irreps_in=inputs,
+            irreps_out=outputs,
+            correlation=correlation,
+            channels=inputs[0].mul,
+            path_counts=tuple(block.paths for block in blocks),
+            num_paths=sum(block.paths for block in blocks),
+            _polynomial=Polynomial(inputs[0].mul, _dims(inputs), _dims(outputs), blocks),
+        )
+
+    def basis(self) -> list[NDArray[np.float64]]:
+        """U matrices that give this contraction. Each monomial's coefficient is at its ascending indices alone."""
+        own = self._polynomial
+        return [bases.to_dense(block, sum(own.inputs), own.outputs[block.output]) for block in own.blocks]
+
+    def __call__(self, x: Any, w: Any, species: Any, *, check: bool = True, options: Options | None = None) -> Any:
+        """The result, (nodes, irreps_out.dim) in e3nn's layout. In torch and jax it has derivatives of any order.
+
+        Args:
+            x: (nodes, channels, components), with the components of all input irreps side by side.
+            w: (num_species, num_paths, channels), or a list of such arrays, one for each of `path_counts`.
+            species: (nodes,), int32 or int64, in any order.
+            check: raise IndexError if a species is out of range, which on CUDA waits for the device. If False, or
+                under a trace or a capture, such a node is dropped: its result and gradients are zero.
+            options: see `Options`.
+        """
+        return run(self._polynomial, "", x, w, species, None, flag("check", check), options_or_default(options))[0]
+
+    def vjp(
+        self,
+        x: Any,
+        w: Any,
+        species: Any,
+        dz: Any,
+        *,
+        wrt: str = "xw",
+        check: bool = True,
+        options: Options | None = None,
+    ) -> tuple[Any, Any]:
+        """The gradients (dx, dw) of sum(dz * self(x, w, species)). dw is a list if w is.
+
+        One whose letter is not in `wrt` comes back as None and costs nothing.
+
+        >>> square = SymmetricContraction("0e", "0e", 2)
+        >>> square.vjp(np.full((1, 1, 1), 3.0), np.ones((1, 2, 1)), np.array([0]), np.ones((1, 1)), wrt="x")
+        (array([[[7.]]]), None)
+        """
+        wrt = choice("wrt", wrt, ("x", "w", "xw", "wx"))
+        return run(self._polynomial, wrt, x, w, species, dz, flag("check", check), options_or_default(options))
+
+    def __setattr__(self, name: str, value: object) -> None:
+        raise AttributeError(f"cannot set {name}: a SymmetricContraction is immutable")
+
+    def __delattr__(self, name: str) -> None:
+        raise AttributeError(f"cannot delete {name}: a SymmetricContraction is immutable")
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, SymmetricContraction) and self.__getstate__() == other.__getstate__()
+
+    def __hash__(self) -> int:
+        return hash(self._polynomial)
+
+    def __repr__(self) -> str:
+        return (
+            f"SymmetricContraction({self.irreps_in} -> {self.irreps_out} | "
+            f"correlation {self.correlation} | {self.num_paths} paths)"
+        )
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {
+            "format": _FORMAT,
+            "irreps_in": str(self.irreps_in),
+            "irreps_out": str(self.irreps_out),
+            "correlation": self.correlation,
+            "blocks": tuple(map(tuple, self._polynomial.blocks)),
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if (version := state["format"]) != _FORMAT:
+            raise ValueError(
+                f"the pickled SymmetricContraction has format {version}; expected {_FORMAT}: upgrade gpuconv"
+            )
+        inputs, outputs = (parse_irreps(name, state[name]) for name in ("irreps_in", "irreps_out"))
+        self._fill(inputs, outputs, state["correlation"], tuple(Block(*block) for block in state["blocks"]))
+
+
+def _dims(irreps: Irreps) -> tuple[int, ...]:
+    return tuple(term.ir.dim for term in irreps)
+
+
+def _check_irreps(inputs: Irreps, outputs: Irreps, correlation: int) -> None:
+    for name, irreps in (("irreps_in", inputs), ("irreps_out", outputs)):
+        came = reprlib.repr(str(irreps))
+        if not irreps or not irreps[0].mul:
+            raise ValueError(f"{name} is {came}; expected at least one irrep and one channel")
+        if any(term.mul != inputs[0].mul for term in irreps):
+            raise ValueError(f"{name} is {came}; expected every multiplicity to be {inputs[0].mul}, the channels")
+        if (degree := max(term.ir.l for term in irreps)) > bases.MAX_DEGREE:
+            raise ValueError(f"{name} has degree {degree}; expected at most {bases.MAX_DEGREE}")
+        if (components := sum(_dims(irreps))) > bases.MAX_COMPONENTS:
+            raise ValueError(f"{name} has {components} components a channel; expected at most {bases.MAX_COMPONENTS}")
+    monomials = math.comb(sum(_dims(inputs)) + correlation - 1, correlation) * sum(_dims(outputs))
+    if monomials > bases.MAX_MONOMIALS:
+        raise ValueError(
+            f"irreps_in, irreps_out and correlation give {monomials} monomials of order {correlation}; "
+            f"expected at most {bases.MAX_MONOMIALS}"
+        )
+
+
+def _blocks(inputs: Irreps, outputs: Irreps, correlation: int, basis: Sequence[Any] | None) -> Iterator[Block]:
+    places = [(output, order) for output in range(len(outputs)) for order in range(correlation, 0, -1)]
+    if basis is not None and not isinstance(basis, list | tuple):
+        raise TypeError(f"basis has type {type_name(basis)}; expected a list of arrays, or None")
+    if basis is not None and len(basis) != len(places):
+        raise ValueError(f"basis has {len(basis)} arrays; expected {len(places)}, one for each output irrep and order")
+    for at, (output, order) in enumerate(places):
+        result, name = outputs[output].ir, f"basis[{at}]"
+        if basis is None:
+            yield bases.build([term.ir for term in inputs], result, output, order)
+        else:
+            yield bases.from_dense(name, _on_host(name, basis[at]), output, order, sum(_dims(inputs)), result.dim)
+
+
+def _on_host(name: str, array: Any) -> NDArray[Any]:
+    if framework := framework_of(array):
+        if not framework.concrete(array):
+            raise TypeError(f"{name} is being traced or has no values; expected an array that can be read")
+        half = framework.dtype_name(array) == "bfloat16"
+        host = framework.to_host(framework.astype(array, "float32") if half else array)
+    else:
+        array = adopted(name, array)
+        host = device_of(name, array).to_host(array)
+    if host.dtype.kind not in "fiu":
+        raise TypeError(f"{name} has dtype {host.dtype}; expected real numbers")
+    return host

@@ -1,0 +1,1 @@
+"""Graph, and the ways to find its edges."""

@@ -1,0 +1,111 @@
+"""explain: what a call would run and what it would cost, with no need for the device."""
+
+from __future__ import annotations
+
+import re
+import reprlib
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from .._arguments import float_dtype, gradient_names, instance, integer
+from .._options import Options, options_or_default
+from .._product.lowering import convolution
+from .._product.tensor_product import TensorProduct
+from .._product.weights import example_of
+from ..kernels.dtypes import STORED_SIZES
+from ..kernels.form.costs import least_bytes, multiply_adds
+from ..kernels.form.csr import MAX_COUNT
+from ..kernels.form.form import EDGE, RECEIVER, SENDER, vjp
+from ..kernels.form.settings import Settings
+from ..kernels.runtime.arena import Arena
+from ..kernels.targets.describe import describe
+from ..kernels.targets.tuned import on_target
+from .report import Report
+
+
+def explain(
+    tp: TensorProduct,
+    *,
+    num_nodes: int,
+    num_edges: int,
+    num_senders: int | None = None,
+    dtype: Any = "float32",
+    target: str = "cpu",
+    derivative: int = 0,
+    wrt: str = "xyw",
+    weights: Any = None,
+    options: Options | None = None,
+) -> Report:
+    """Report the kernels, scratch memory and traffic of a convolution. It needs no GPU.
+
+    Args:
+        tp: the tensor product.
+        num_nodes, num_edges, num_senders: the graph's size, as in `Graph`.
+        dtype: that of the arrays.
+        target: "cpu" for this machine, or a CUDA architecture such as "sm_90".
+        derivative: 0 for `conv`, 1 for `conv_vjp`, 2 for the backward pass of `conv_vjp`.
+        wrt: the gradients that `conv_vjp` computes.
+        weights: the `Radial` or `RadialTable` that stands for w, if one does.
+        options: see `Options`.
+
+    Returns:
+        A report with `workspace_bytes`, `bytes_moved` and `kernels`. Each kernel has a `name` and its
+        `source`. For CUDA, the report and each kernel have `launches` and `warps`, which are totals over all
+        tiles. Kernels also have, if NVRTC is installed, `registers`, `spill_bytes`
+        and `stack_bytes`.
+
+    >>> tp = TensorProduct.channelwise("32x0e+32x1o", "0e+1o")
+    >>> explain(tp, num_nodes=100, num_edges=4000).floor_bytes
+    3392000
+    """
+    product = instance("tp", tp, TensorProduct)._product
+    nodes, edges = integer("num_nodes", num_nodes, 0, MAX_COUNT), integer("num_edges", num_edges, 0, MAX_COUNT)
+    dtype = float_dtype("dtype", dtype)
+    if not isinstance(target, str) or not re.fullmatch(r"cpu|sm_[0-9]{2,3}[af]?", target):
+        raise ValueError(f"target is {reprlib.repr(target)}; expected 'cpu' or a CUDA architecture such as 'sm_90'")
+    derivative, names = integer("derivative", derivative, 0, 2), gradient_names(wrt)
+    options = options_or_default(options)
+    example = example_of(product, weights)
+    example.check_dtype(dtype)
+    problem = convolution(product, names if derivative else (), dtype, example.source)
+    form = problem.form()
+    if derivative == 2:
+        form = vjp(form, {name: f"dd{name}" for name in form.wanted}, (*example.source.wanted(("x", "y", "w")), "dz"))
+        problem = replace(problem, text=f"vjp {problem.text}", form=lambda: form)
+    senders = nodes if num_senders is None else integer("num_senders", num_senders, 0, MAX_COUNT)
+    counts = {RECEIVER: nodes, SENDER: senders, EDGE: edges}
+    floor_bytes = least_bytes(form, counts, STORED_SIZES[dtype])
+    what = ("conv", f"conv_vjp by {''.join(names)}", f"backward pass of conv_vjp by {''.join(names)}")[derivative]
+    title = f"{what} on {target}, {dtype}: {len(tp.instructions)} paths, {nodes:,} nodes, {edges:,} edges"
+    if not edges:
+        return Report(title, 0, floor_bytes, floor_bytes, 0, (), (), (), target != "cpu")
+    kernels, arena = describe(problem, counts, target, Settings(*options._key))
+    moved = floor_bytes + 2 * arena.traffic
+    return Report(
+        title,
+        arena.size,
+        moved,
+        floor_bytes,
+        multiply_adds(form, counts),
+        kernels,
+        arena.buffers,
+        (*on_target(target).notes, *_notes(arena, options.workspace_limit)),
+        target != "cpu",
+    )
+
+
+def _notes(arena: Arena, limit: int | None) -> Iterator[str]:
+    if limit is not None and arena.size > limit:
+        yield "The default workspace_limit gives way to this call's scratch. Any other limit is strict."
+    if arena.tiles > 1:
+        reason = (
+            "stay within workspace_limit"
+            if arena.tile < (arena.plan.longest_tile or MAX_COUNT)
+            else "bound their scratch"
+        )
+        yield f"To {reason}, the edges go in {arena.tiles:,} tiles of {arena.tile:,}."
+    if arena.unpacked:
+        yield "To stay within workspace_limit, node arrays are gathered as they lie, which is slower."
+    if arena.copies < arena.wanted_copies:
+        yield f"To stay within workspace_limit, dx has {arena.copies} of {arena.wanted_copies} copies: fewer threads."

@@ -1,0 +1,91 @@
+"""precompile: do the one-off work of later calls now."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from .._arguments import common_dtype, gradient_names, instance, integer
+from .._calls.traced import operations
+from .._options import Options, options_or_default
+from .._product.lowering import Product, Source, convolution
+from .._product.tensor_product import TensorProduct
+from .._product.weights import example_of
+from ..interop import adopted, describe, device_of, framework_of
+from ..kernels.form.operation import Operation, parse
+from ..kernels.form.settings import Settings
+from ..kernels.runtime import cache
+from ..kernels.runtime.protocols import Runtime
+
+
+def precompile(
+    tp: TensorProduct,
+    *,
+    like: Any,
+    derivatives: int = 1,
+    wrt: str = "xyw",
+    weights: Any = None,
+    options: Options | None = None,
+) -> None:
+    """Compile and load all that `Graph`, `conv` and `conv_vjp` need for any sizes: before a capture or a timing.
+
+    Args:
+        tp: the tensor product.
+        like: an array of the library, device and dtype that the calls will use.
+        derivatives: 0 for `conv` alone, 1 for its gradients too. For torch and jax, 2 adds the backward pass
+            of those gradients, as in a force loss.
+        wrt: the first gradients that will be asked for.
+        weights: the `Radial` or `RadialTable` that will stand for w, if one will.
+        options: those of the calls. Kernels that a `fusion_limit` splits depend on the sizes: a call loads those.
+    """
+    product = instance("tp", tp, TensorProduct)._product
+    framework = framework_of(like)
+    like = like if framework else adopted("like", like)
+    describe("like", like)
+    dtype, example = common_dtype({"like": like}, framework), example_of(product, weights)
+    example.check_dtype(dtype)
+    names, options = gradient_names(wrt), options_or_default(options)
+    derivatives = integer("derivatives", derivatives, 0, 2 if framework else 1)
+    if framework:
+        problems = [one.problem(dtype) for one in _operations(product, example.source, derivatives, names, options)]
+    else:
+        problems = [convolution(product, wanted, dtype, example.source) for wanted in [(), names][: 1 + derivatives]]
+    # A call that would not fit the limit uses unpacked kernels, and sizes are not known yet.
+    variants = (False,) if options.workspace_limit is None else (False, True)
+    settings = Settings(*options._key)
+    with framework.loading(like) if framework else _loading(like) as (runtime, capturing):
+        runtime.load_sort(capturing)
+        for problem in problems:
+            for unpacked in variants:
+                cache.program(
+                    runtime, cache.settle(problem, settings, runtime.tuning, None), unpacked, capturing=capturing
+                )
+    if example.table and framework:
+        framework.constant(example.table._numbers, like)
+    elif example.table:
+        with (device := device_of("like", like)).active() as queue:
+            device.constant(example.table._numbers, like.dtype, queue.capturing)
+
+
+@contextmanager
+def _loading(like: Any) -> Iterator[tuple[Runtime, bool]]:
+    device = device_of("like", like)
+    with device.active() as queue:
+        yield device.runtime, queue.capturing
+
+
+def _operations(
+    product: Product, source: Source, derivatives: int, wrt: tuple[str, ...], options: Options
+) -> Iterator[Operation]:
+    """The forward pass, its backward pass by `wrt`, and the backward pass of that by all that it reads."""
+    for text, _, _ in operations(product, (), source, True, options._key):
+        yield (forward := parse(text))
+        wanted = tuple(at for at, name in enumerate(forward.form.inputs) if name in source.wanted(wrt))
+        for first, _, _ in forward.vjp((0,), wanted) if derivatives else ():
+            yield first
+            seeded, read = (
+                range(len(first.form.wanted)),
+                (n for n, name in enumerate(first.form.inputs) if name != "table"),
+            )
+            yield from (term.operation for term in (first.vjp((*seeded,), (*read,)) if derivatives > 1 else ()))

@@ -1,0 +1,1 @@
+"""TensorProduct: its description, its Form and its shapes."""

@@ -1,0 +1,216 @@
+"""TensorProduct: the immutable description of a Clebsch-Gordan product."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from .._arguments import choice, flag
+from .._calls import traced
+from .._instructions import MAX_PATHS, MAX_WIDTH, Instruction, parse_instructions, parse_variances, path_scales
+from .._irreps import MAX_DEGREE, Irrep, Irreps, Term, parse_irreps
+from .._irreps.layout import LAYOUTS
+from ..interop import framework_of
+from ..interop.untraced import untraced
+from . import e3nn, rows
+from .lowering import Product
+from .weights import unpack
+
+_FORMAT = 1
+
+
+class TensorProduct:
+    """A Clebsch-Gordan product, with the instructions, normalisation and weight order of e3nn.
+
+    It is immutable, hashable and picklable, and holds no device, dtype or compiled code. Unlike in
+    e3nn, weights are per edge by default.
+
+    Args:
+        irreps_in1, irreps_in2, irreps_out: strings such as "32x0e+32x1o", objects that print as one, or lists
+            of pairs such as (32, "1o").
+        instructions: a list of (i_in1, i_in2, i_out, mode, has_weight), each with an optional path weight. The
+            modes are "uvw", "uvu", "uvv", "uuw", "uuu", "uvuv", "uvu<v" and "u<vw", in any mixture.
+        shared_weights: whether w is one vector for all edges.
+        layout: "mul_ir" (e3nn's: components vary fastest) or "ir_mul", for x, y and the result.
+        irrep_normalization: "component", "norm" or "none".
+        path_normalization: "element", "path" or "none".
+        in1_var, in2_var, out_var: one variance for each irrep; 1 by default.
+
+    >>> tp = TensorProduct("8x1o", "1o", "8x0e+8x1e", [(0, 0, 0, "uvu", True), (0, 0, 1, "uvu", True)])
+    >>> tp.irreps_out.dim, tp.weight_numel
+    (32, 16)
+    """
+
+    irreps_in1: Irreps
+    irreps_in2: Irreps
+    irreps_out: Irreps
+    instructions: tuple[Instruction, ...]
+    """As given, so that they can be passed to the constructor again."""
+    weight_numel: int
+    shared_weights: bool
+    layout: str
+    _state: dict[str, Any]
+    _product: Product
+
+    @untraced
+    def __init__(
+        self,
+        irreps_in1: object,
+        irreps_in2: object,
+        irreps_out: object,
+        instructions: Iterable[Sequence[Any]],
+        *,
+        shared_weights: bool = False,
+        layout: str = "mul_ir",
+        irrep_normalization: str = "component",
+        path_normalization: str = "element",
+        in1_var: Sequence[float] | None = None,
+        in2_var: Sequence[float] | None = None,
+        out_var: Sequence[float] | None = None,
+    ) -> None:
+        given = {"irreps_in1": irreps_in1, "irreps_in2": irreps_in2, "irreps_out": irreps_out}
+        irreps = {name: parse_irreps(name, value) for name, value in given.items()}
+        in1, in2, out = irreps.values()
+        paths = parse_instructions(instructions, in1, in2, out)
+        shared = flag("shared_weights", shared_weights)
+        choices = {
+            "layout": choice("layout", layout, LAYOUTS),
+            "irrep_normalization": choice("irrep_normalization", irrep_normalization, ("component", "norm", "none")),
+            "path_normalization": choice("path_normalization", path_normalization, ("element", "path", "none")),
+        }
+        variances = {
+            name: parse_variances(name, value, side)
+            for name, value, side in (("in1_var", in1_var, in1), ("in2_var", in2_var, in2), ("out_var", out_var, out))
+        }
+        scales = path_scales(paths, (in1, in2, out), list(variances.values()), irrep_normalization, path_normalization)
+        product = Product(in1, in2, out, paths, scales, layout == "mul_ir", shared)
+        weight_numel = product.widths["w"][0]
+        for name, width in (*((f"{n}.dim", side.dim) for n, side in irreps.items()), ("weight_numel", weight_numel)):
+            if width > MAX_WIDTH:
+                raise ValueError(f"{name} is {width}; expected at most {MAX_WIDTH}")
+        texts = {name: str(value) for name, value in irreps.items()}
+        self.__dict__.update(
+            irreps,
+            instructions=paths,
+            weight_numel=weight_numel,
+            shared_weights=shared,
+            layout=choices["layout"],
+            _state={
+                **texts,
+                "instructions": tuple(map(tuple, paths)),
+                "shared_weights": shared,
+                **choices,
+                **variances,
+            },
+            _product=product,
+        )
+
+    @classmethod
+    @untraced
+    def channelwise(cls, irreps_in1: object, irreps_in2: object, keep: object = None, **options: Any) -> TensorProduct:
+        """Every "uvu" path whose result is in `keep`: irreps or a list of them, or None for all.
+
+        Outputs are not merged, and are sorted as by e3nn's `Irreps.sort`. Weights are in that order.
+        `options` are the constructor's keywords.
+
+        >>> TensorProduct.channelwise("8x0e+4x1o", "0e+1o", keep="0e+1o").irreps_out
+        8x0e+4x0e+8x1o+4x1o
+        """
+        in1, in2 = parse_irreps("irreps_in1", irreps_in1), parse_irreps("irreps_in2", irreps_in2)
+        listed = list(keep) if isinstance(keep, set | frozenset) else keep
+        kept = None if keep is None else {term.ir for term in parse_irreps("keep", listed)}
+        # Each distinct irrep is looked at once, so that a hopeless request is refused at once.
+        reach = {
+            ir: [
+                (result, j) for j, b in enumerate(in2) for result in ir.products(b.ir) if kept is None or result in kept
+            ]
+            for ir in {term.ir for term in in1}
+        }
+        if (count := sum(len(reach[term.ir]) for term in in1)) > MAX_PATHS:
+            raise ValueError(f"irreps_in1, irreps_in2 and keep give {count} paths; expected at most {MAX_PATHS}")
+        paths = sorted((result, i, j) for i, term in enumerate(in1) for result, j in reach[term.ir])
+        if paths and paths[-1][0].l > MAX_DEGREE:
+            raise ValueError(f"keep is {keep!r}, which admits {paths[-1][0]}; expected degrees of at most {MAX_DEGREE}")
+        out = [Term(in1[i].mul, result) for result, i, _ in paths]
+        return cls(in1, in2, out, [(i, j, k, "uvu", True) for k, (_, i, j) in enumerate(paths)], **options)
+
+    @classmethod
+    @untraced
+    def fully_connected(
+        cls, irreps_in1: object, irreps_in2: object, irreps_out: object, **options: Any
+    ) -> TensorProduct:
+        """Every "uvw" path, in the order of e3nn's `FullyConnectedTensorProduct`.
+
+        `options` are the constructor's keywords.
+
+        >>> TensorProduct.fully_connected("2x1o", "3x1o", "5x0e+4x1e", shared_weights=True).weight_numel
+        54
+        """
+        given = {"irreps_in1": irreps_in1, "irreps_in2": irreps_in2, "irreps_out": irreps_out}
+        in1, in2, out = (parse_irreps(name, value) for name, value in given.items())
+        places: dict[Irrep, list[int]] = {}
+        for k, term in enumerate(out):
+            places.setdefault(term.ir, []).append(k)
+        # Each distinct pair of irreps is looked at once, so that a hopeless request is refused at once.
+        firsts, seconds = (Counter(term.ir for term in irreps) for irreps in (in1, in2))
+        reach = {(a, b): sorted(k for c in a.products(b) for k in places.get(c, ())) for a in firsts for b in seconds}
+        if (count := sum(firsts[a] * seconds[b] * len(found) for (a, b), found in reach.items())) > MAX_PATHS:
+            raise ValueError(f"irreps_in1, irreps_in2 and irreps_out give {count} paths; expected at most {MAX_PATHS}")
+        after = {a: [(j, k) for j, b in enumerate(in2) for k in reach[a, b.ir]] for a in firsts}
+        return cls(
+            in1, in2, out, [(i, j, k, "uvw", True) for i, a in enumerate(in1) for j, k in after[a.ir]], **options
+        )
+
+    @classmethod
+    @untraced
+    def from_e3nn(cls, module: Any, *, layout: str = "mul_ir") -> TensorProduct:
+        """The product that a live `e3nn.o3.TensorProduct` computes.
+
+        The module is called and measured, because the signs of its coefficients depend on the e3nn
+        that built it, or on the checkpoint that it loaded. Convert it again after `load_state_dict`.
+        A path of the opposite sign gets a negative path weight.
+        """
+        plain = cls(*e3nn.describe(module), shared_weights=True)
+        irreps, shared = (plain.irreps_in1, plain.irreps_in2, plain.irreps_out), bool(module.shared_weights)
+        return cls(*irreps, e3nn.measure(module, plain._product), shared_weights=shared, layout=layout)
+
+    def __call__(self, x: Any, y: Any, w: Any = None) -> Any:
+        """The product of each row of x, y and w, with no graph. Leading axes broadcast. `w` is as in `conv`.
+
+        >>> import numpy as np
+        >>> tp = TensorProduct.channelwise("4x1o", "1o")
+        >>> tp(np.ones((5, 1, 12)), np.ones((7, 3)), np.ones(12)).shape
+        (5, 7, 36)
+        """
+        weights = unpack(self._product, w)
+        if framework := framework_of(x):
+            return traced.row_by_row(framework, self._product, x, y, weights)
+        return rows.row_by_row(self._product, x, y, weights)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        raise AttributeError(f"cannot set {name}: a TensorProduct is immutable")
+
+    def __delattr__(self, name: str) -> None:
+        raise AttributeError(f"cannot delete {name}: a TensorProduct is immutable")
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, TensorProduct) and self._state == other._state
+
+    def __hash__(self) -> int:
+        return hash(self._product)
+
+    def __repr__(self) -> str:
+        return (
+            f"TensorProduct({self.irreps_in1} x {self.irreps_in2} -> {self.irreps_out} | "
+            f"{len(self.instructions)} paths | {self.weight_numel} weights)"
+        )
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"format": _FORMAT, **self._state}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        arguments = dict(state)
+        if (version := arguments.pop("format")) != _FORMAT:
+            raise ValueError(f"the pickled TensorProduct has format {version}; expected {_FORMAT}: upgrade gpuconv")
+        TensorProduct.__init__(self, **arguments)

@@ -1,0 +1,1 @@
+"""What stands in for per-edge weights: Radial and RadialTable."""

@@ -1,0 +1,1 @@
+"""Turns a Form into a Plan and its Kernels."""

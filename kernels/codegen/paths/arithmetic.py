@@ -1,0 +1,143 @@
+"""The straight-line arithmetic of one pass, for any partials of any paths.
+
+A path is evaluated as a Horner scheme, pivot first, and its partials by the reverse sweep of that
+scheme. With z as the pivot, the forward pass comes out as
+
+    per edge:  p[i,j] += x[i] * (w * y[j])          per node:  z[k] = sum of c[i,j,k] * p[i,j]
+
+and the backward pass as
+
+    per node:  n[i,j] = sum of c[i,j,k] * dz[k]     per edge:  s[j] = sum of n[i,j] * x[i]
+    dw = sum of s[j] * y[j]        dy[j] += w * s[j]        dx[i] += n[i,j] * (w * y[j])
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from itertools import groupby
+from typing import Protocol
+
+from ...form.form import Coefficient, Slot
+from ...ir.builder import Block
+from ...ir.kernel import Comment, Expr, Let, Name, Op
+from ...schedule.passes import Combination, Pass, Piece, Schedule, combination
+
+Sums = dict[int, Expr]
+
+
+class Memory(Protocol):
+    """How a pass reaches its operands."""
+
+    def load(self, block: Block, slot: Slot, component: int) -> Name: ...
+
+    def store(self, block: Block, slot: Slot, sums: Sums) -> None: ...
+
+    def store_broadcast(self, block: Block, operand: str, sums: Sums) -> None: ...
+
+    def flush(self, block: Block) -> None:
+        """Store what the other stores of this edge have held back."""
+
+
+class PassBuilder:
+    """Fills three blocks: `before` the loop over edges, `each` edge, and `after` it."""
+
+    def __init__(self, plan: Schedule, memory: Memory) -> None:
+        self.before, self.each, self.after = Block("n"), Block("t"), Block("r")
+        self._plan = plan
+        self._form = plan.form
+        self._memory = memory
+        self._moments: dict[tuple[Slot, Combination], Name] = {}
+        self._edge_sums: dict[Slot, Sums] = {}
+        self._node_sums: dict[Slot, Sums] = {}
+        self._carried: dict[tuple[Slot, int], Name] = {}
+
+    def build(self, pieces: Pass) -> PassBuilder:
+        form = self._form
+        remaining = Counter(slot for piece in pieces for slot in set(piece.path.slots))
+        for piece in pieces:
+            self.each.statements.append(Comment(piece.path.label))
+            self._sweep(piece, len(piece.path.slots) - 1, piece.path.coefficients, [], False)
+            for slot in dict.fromkeys(piece.path.slots):
+                remaining[slot] -= 1
+                if not remaining[slot] and slot in self._edge_sums and not form[slot.operand].broadcast:
+                    self._memory.store(self.each, slot, self._edge_sums.pop(slot))
+        rows: dict[str, Sums] = {}
+        for slot, sums in self._edge_sums.items():
+            offset = form[slot.operand].offsets[slot.segment]
+            rows.setdefault(slot.operand, {}).update({offset + at: value for at, value in sums.items()})
+        for operand, sums in rows.items():
+            self._memory.store_broadcast(self.each, operand, sums)
+        self._memory.flush(self.each)
+        for (slot, component), name in self._carried.items():
+            self._add(self.after, self._node_sums, slot, component, [name])
+        for slot, sums in self._node_sums.items():
+            self._memory.store(self.after, slot, sums)
+        return self
+
+    def _sweep(
+        self, piece: Piece, level: int, coefficients: Sequence[Coefficient], outer: list[Expr], needed: bool
+    ) -> Expr | None:
+        """Add to the partials of slots 0 to `level`, given the `outer` slots' values.
+
+        Returns the contraction of those slots with the coefficients, if it is `needed`.
+        """
+        if level == 0:
+            return self._pivot(piece, coefficients, outer, needed)
+        slot = piece.path.slots[level]
+        wanted = slot.operand in self._form.wanted
+        inner_wanted = any(inner.operand in self._form.wanted for inner in piece.path.slots[:level])
+        total = None
+        for component, subset in groupby(coefficients, key=lambda coefficient: coefficient[0][level]):
+            factors = [*outer, self._value(slot, component)] if inner_wanted else []
+            inner = self._sweep(piece, level - 1, list(subset), factors, needed or wanted)
+            if inner is None:
+                continue
+            if wanted:
+                self._accumulate(slot, component, [*outer, inner])
+            if needed:
+                total = self.each.add_product(total, [inner, self._value(slot, component)])
+        return total
+
+    def _pivot(self, piece: Piece, coefficients: Sequence[Coefficient], outer: list[Expr], needed: bool) -> Expr | None:
+        slot = piece.path.slots[0]
+        terms, negated = combination(coefficients)
+        if slot.operand in self._form.wanted and piece.hoisted:
+            if (slot, terms) not in self._moments:
+                moment = self._moments[slot, terms] = self._accumulator(f"p{len(self._moments)}")
+                for component, value in terms:
+                    self._add(self.after, self._node_sums, slot, component, [moment, value])
+            self.each.increase(
+                self._moments[slot, terms], [*outer[:-1], Op("neg", (outer[-1],)) if negated else outer[-1]]
+            )
+        elif slot.operand in self._form.wanted:
+            for components, value in coefficients:
+                self._accumulate(slot, components[0], [*outer, value])
+        total = None
+        for component, value in terms if needed else ():
+            total = (self.before if piece.hoisted else self.each).add_product(
+                total, [self._value(slot, component), value]
+            )
+        return Op("neg", (total,)) if negated and total is not None else total
+
+    def _value(self, slot: Slot, component: int) -> Name:
+        block = self.before if self._plan.stationary(slot.operand) else self.each
+        return self._memory.load(block, slot, component)
+
+    def _accumulate(self, slot: Slot, component: int, factors: Sequence[Expr]) -> None:
+        if not self._plan.stationary(slot.operand) or self._form[slot.operand].broadcast:
+            self._add(self.each, self._edge_sums, slot, component, factors)
+            return
+        if (slot, component) not in self._carried:
+            self._carried[slot, component] = self._accumulator(f"sum_{slot.operand}_{slot.segment}_{component}")
+        self.each.increase(self._carried[slot, component], factors)
+
+    def _accumulator(self, text: str) -> Name:
+        name = Name(text, real=True)
+        self.before.statements.append(Let(name, 0.0, mutable=True))
+        return name
+
+    @staticmethod
+    def _add(block: Block, sums: dict[Slot, Sums], slot: Slot, component: int, factors: Sequence[Expr]) -> None:
+        totals = sums.setdefault(slot, {})
+        totals[component] = block.add_product(totals.get(component), factors)

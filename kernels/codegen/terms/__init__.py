@@ -1,0 +1,1 @@
+"""The kernels of the terms that define one operand by others."""

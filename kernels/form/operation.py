@@ -1,0 +1,177 @@
+"""An Operation: a Form as a function from arrays to arrays, which is all that a framework's operator has to know.
+
+Its derivatives are Operations again, so one operator gives every order.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import reprlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from ..lazy import lazy
+from ..memo import FORMS_BYTES, memoized
+from . import serialize
+from .csr import packed_shapes
+from .form import EDGE, SHARED, Form, direction_name, jvp, partials, vjp
+from .problem import Problem
+from .settings import Settings
+from .split import split
+from .terms import TYPES
+
+# Exported programs freeze the operator's slots, so these can never grow.
+MOST_VALUES = 12
+MOST_RESULTS = 6
+MOST_CSR_ARRAYS = 6
+
+
+class Summand(NamedTuple):
+    """One call of a sum of calls."""
+
+    operation: Operation
+    values: tuple[int, ...]
+    """Where in the caller's list of arrays each of its values is."""
+    results: tuple[int, ...]
+    """Which of the caller's results each of its own is added to."""
+
+
+@dataclass(frozen=True, eq=False)
+class Operation:
+    """Takes `form.inputs` and the arrays of `walk.packed_shapes`, and returns the partials by `form.wanted`.
+
+    Those arrays are the *walk*. It may end with one more, each edge's type, which a typed Form needs.
+
+    Every array may have the same number of batch axes in front, of which those of length 1 broadcast.
+    Results have the whole batch shape. It always has a path.
+    """
+
+    form: Form
+    owners: tuple[str, ...]
+    settings: Settings
+    _sums: dict[tuple[Any, ...], tuple[Summand, ...]] = field(default_factory=dict, init=False, repr=False)
+
+    @lazy
+    def text(self) -> str:
+        """What `parse` takes."""
+        return serialize.encode({"form": self._json, "owners": self.owners, "settings": self.settings._asdict()})
+
+    @lazy
+    def _json(self) -> dict[str, Any]:
+        return serialize.form_to_json(self.form)
+
+    @lazy
+    def digest(self) -> str:
+        """Determines the Form."""
+        return hashlib.sha256(repr(self._json).encode()).hexdigest()
+
+    def problem(self, dtype: str) -> Problem:
+        return Problem(f"operation {self.digest}", self.owners, dtype, lambda: self.form)
+
+    def __str__(self) -> str:
+        return f"d/d({', '.join(self.form.wanted)}) of {len(self.form.paths)} paths in {', '.join(self.form.inputs)}"
+
+    def counts(self, values: Sequence[Sequence[Any]], walk: Sequence[Sequence[Any]]) -> dict[str, Any]:
+        """The rows of each index, given the arrays' shapes. Here and below, lengths may be symbolic."""
+        rows = {self.form[name].index: shape[-2] for name, shape in zip(self.form.inputs, values, strict=True)}
+        rows[SHARED] = 1
+        if not self.owners:
+            return rows
+        return (
+            rows
+            | {owner: walk[at][-1] - 1 for at, owner in enumerate(self.owners)}
+            | {EDGE: walk[len(self.owners)][-1]}
+        )
+
+    def result_shapes(self, values: Sequence[Sequence[Any]], walk: Sequence[Sequence[Any]]) -> list[tuple[Any, ...]]:
+        batch = list(values[0][:-2])
+        for shape in (*values[1:], *walk) if batch else ():
+            batch = [length if known == 1 else known for known, length in zip(batch, shape, strict=False)]
+        counts = self.counts(values, walk)
+        return [(*batch, counts[self.form[name].index], self.form[name].width) for name in self.form.wanted]
+
+    def check(self, values: Sequence[Sequence[int]], walk: Sequence[Sequence[int]]) -> None:
+        """Refuse shapes that a kernel would overrun: a loaded program skips the checks of the public functions."""
+        names, arrays = self.form.inputs, len(self.owners) + bool(self.owners)
+        typed = self.form.typed or len(walk) > arrays
+        arrays += typed
+        if len(values) != len(names) or len(walk) != arrays or min(map(len, values)) < 2 or not all(walk):
+            raise ValueError(f"{self} got shapes {values} and {walk}; expected {len(names)} matrices and {arrays} more")
+        counts, batch = self.counts(values, walk), self.result_shapes(values, walk)[0][:-2]
+        expected: list[tuple[str, tuple[int, ...]]]
+        expected = [(name, (counts[self.form[name].index], self.form[name].width)) for name in names]
+        expected += [("graph", shape) for shape in packed_shapes([counts[o] for o in self.owners], counts[EDGE])]
+        expected += [(TYPES, (counts[EDGE],))] * typed
+        for (name, right), shape in zip(expected, (*values, *walk), strict=True):
+            fits = all(length in (1, whole) for length, whole in zip(shape, batch, strict=False))
+            if not fits or tuple(shape[len(batch) :]) != right or min(counts.values()) < 0:
+                raise ValueError(f"{name} has shape {tuple(shape)}; expected {(*batch, *right)}")
+
+    def jvp(self, moved: tuple[int, ...]) -> tuple[Summand, ...]:
+        """The results' tangents, from the values and then a tangent for each value that is `moved`.
+
+        Here and below, a result that no Summand adds to is zero.
+        """
+        if (key := ("jvp", moved)) not in self._sums:
+            tangents = self._directions([self.form.inputs[at] for at in moved])
+            self._sums[key] = self._sum(jvp(self.form, tangents), tuple(tangents.values()))
+        return self._sums[key]
+
+    def vjp(self, seeded: tuple[int, ...], wrt: tuple[int, ...]) -> tuple[Summand, ...]:
+        """The gradients by the values `wrt`, from the values and then a cotangent for each result that is `seeded`.
+
+        If the results are linear in the values `wrt` taken together, those are not read: this is the transpose.
+        Gradients have the whole batch shape, and are still to be summed over the axes that their value broadcast.
+        """
+        if (key := ("vjp", seeded, wrt)) not in self._sums:
+            cotangents = self._directions([self.form.wanted[at] for at in seeded])
+            form = vjp(self.form, cotangents, [self.form.inputs[at] for at in wrt])
+            self._sums[key] = self._sum(form, tuple(cotangents.values()))
+        return self._sums[key]
+
+    def only(self, results: tuple[int, ...]) -> tuple[Summand, ...]:
+        """Some of the results, from the values."""
+        if (key := ("only", results)) not in self._sums:
+            self._sums[key] = self._sum(partials(self.form, [self.form.wanted[at] for at in results]), ())
+        return self._sums[key]
+
+    def _directions(self, names: Sequence[str]) -> dict[str, str]:
+        taken = {operand.name for operand in self.form.operands}
+        directions: dict[str, str] = {}
+        for name in names:
+            directions[name] = direction_name(name, taken)
+            taken.add(directions[name])
+        return directions
+
+    def _sum(self, form: Form, directions: tuple[str, ...]) -> tuple[Summand, ...]:
+        return tuple(summands(form, (*self.form.inputs, *directions), self.owners, self.settings))
+
+
+def summands(form: Form, given: Sequence[str], owners: tuple[str, ...], settings: Settings) -> Iterator[Summand]:
+    """Calls that fit the operator's slots and add up to a Form, for a caller that has the operands `given`."""
+    for part in split(form, MOST_VALUES, MOST_RESULTS):
+        # Through `parse`, so that there is one object for each text, with one store of derivatives.
+        operation = parse(Operation(part, owners, settings).text)
+        yield Summand(operation, tuple(map(given.index, part.inputs)), tuple(map(form.wanted.index, part.wanted)))
+
+
+@memoized(FORMS_BYTES, lambda operation: operation.form.nbytes)
+def parse(source: str) -> Operation:
+    try:
+        content = serialize.decode(source)
+        form, owners = serialize.form_from_json(content["form"]), tuple(content["owners"])
+        indices = {operand.index for operand in form.operands} | set(owners)
+        sorted_once = sorted(indices - {EDGE, SHARED}) == sorted(owners)
+        if (
+            not form.paths
+            or {form[name].index for name in form.inputs} <= {SHARED}
+            or not sorted_once
+            or not all(map(str.isalpha, indices))
+        ):
+            raise ValueError(f"it has {len(form.paths)} paths over {sorted(indices)}, sorted by {owners}")
+        operation = Operation(form, owners, Settings.from_json(content["settings"]))
+    except (ValueError, TypeError, LookupError) as error:
+        raise ValueError(f"form is {reprlib.repr(source)}; expected one that gpuconv wrote, but {error}") from error
+    operation.__dict__["text"] = source
+    return operation

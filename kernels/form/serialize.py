@@ -1,0 +1,102 @@
+"""A Form as one self-contained string. Exported programs hold these, so every version has to stay readable.
+
+The string is "gpuconv<version>:" and then JSON, deflated and in base 64: a framework copies it on every call.
+"""
+
+from __future__ import annotations
+
+import base64
+import json
+import math
+import reprlib
+import zlib
+from dataclasses import astuple
+from typing import Any
+
+from .form import Coefficient, Form, Operand, Path, Segment, Slot
+from .terms import Definition, Knots, Mix, Span, Spline, Spread, Term
+
+VERSION = 1
+
+_PREFIX = "gpuconv"
+_MOST_BYTES = 256 << 20
+
+
+def encode(content: dict[str, Any]) -> str:
+    packed = zlib.compress(json.dumps(content, separators=(",", ":"), allow_nan=False).encode())
+    return f"{_PREFIX}{VERSION}:{base64.b64encode(packed).decode()}"
+
+
+def decode(text: str) -> Any:
+    head, _, body = text.partition(":")
+    if head != f"{_PREFIX}{VERSION}":
+        raise ValueError(f"it starts with {reprlib.repr(head)}, not '{_PREFIX}{VERSION}': upgrade gpuconv")
+    stream = zlib.decompressobj()
+    try:
+        content = stream.decompress(base64.b64decode(body, validate=True), _MOST_BYTES)
+    except zlib.error as error:
+        raise ValueError(str(error)) from error
+    # Only the end of the stream has its checksum.
+    if not stream.eof:
+        raise ValueError("it is cut short")
+    return json.loads(content)
+
+
+def form_to_json(form: Form) -> dict[str, Any]:
+    # The terms of a derivative repeat their path's coefficients, so each table is written once.
+    tables: dict[tuple[Coefficient, ...], int] = {}
+    paths = [[path.slots, tables.setdefault(path.coefficients, len(tables)), path.label] for path in form.paths]
+    return {
+        "operands": [[o.name, o.index, o.segments, o.interleaved, o.broadcast] for o in form.operands],
+        "paths": paths,
+        "tables": [[[*components, value] for components, value in table] for table in tables],
+        "wanted": form.wanted,
+        "definitions": [[name, [[type(t).__name__, *astuple(t)] for t in terms]] for name, terms in form.definitions],
+    }
+
+
+def form_from_json(content: Any) -> Form:
+    """Every number is checked: it will be printed into code, and used as an address."""
+    operands = tuple(
+        Operand(name, index, tuple(Segment(*map(whole, pair)) for pair in segments), bool(interleaved), bool(broadcast))
+        for name, index, segments, interleaved, broadcast in content["operands"]
+    )
+    tables = [tuple((tuple(map(whole, row[:-1])), _real(row[-1])) for row in table) for table in content["tables"]]
+    paths = tuple(
+        Path(tuple(Slot(name, whole(segment)) for name, segment in slots), tables[whole(table)], label)
+        for slots, table, label in content["paths"]
+    )
+    definitions = tuple(Definition(name, tuple(map(_term, terms))) for name, terms in content.get("definitions", ()))
+    form = Form(operands, paths, tuple(content["wanted"]), definitions)
+    for path in paths:
+        lengths = [form.segment(slot).components for slot in path.slots]
+        if any(at >= length for key, _ in path.coefficients for at, length in zip(key, lengths, strict=True)):
+            raise ValueError(f"path {path.label!r} names a component past {lengths}")
+    return form
+
+
+def _term(content: Any) -> Term:
+    kind, given, first, *rest = content
+    spans = tuple(Span(name, *map(whole, numbers)) for name, *numbers in given)
+    if kind == "Mix" and len(spans) == 3:
+        return Mix(spans, whole(first), whole(*rest))
+    if kind == "Spread" and len(spans) == 2:
+        return Spread(spans, whole(first), rest[0], bool(rest[1]))
+    if kind == "Spline":
+        degree, bounds, intervals = first
+        return Spline(
+            spans, Knots(whole(degree), tuple(map(_real, bounds)), tuple(map(whole, intervals))), whole(*rest)
+        )
+    raise ValueError(f"{reprlib.repr(kind)} with {len(spans)} spans is not a term")
+
+
+def whole(value: Any) -> int:
+    if type(value) is not int or not 0 <= value <= 1 << 62:
+        raise ValueError(f"{reprlib.repr(value)} is not a count")
+    return value
+
+
+def _real(value: Any) -> float:
+    if type(value) is not float or not math.isfinite(value):
+        raise ValueError(f"{reprlib.repr(value)} is not a coefficient")
+    return value

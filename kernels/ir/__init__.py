@@ -1,0 +1,1 @@
+"""What the generator hands to a back end: Kernels, and the Plan that orders their launches."""

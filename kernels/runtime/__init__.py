@@ -1,0 +1,1 @@
+"""All that depends on sizes or keeps state: scratch, caches, and the launch of a call."""

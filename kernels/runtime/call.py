@@ -1,0 +1,68 @@
+"""A Form made ready for one set of sizes: only addresses remain to be supplied."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+
+from ..form.csr import offsets_name
+from ..form.form import EDGE
+from ..form.problem import Problem
+from ..form.settings import Settings
+from ..ir.tiles import OVERHANG
+from ..lazy import lazy
+from . import cache
+from .protocols import Queue, Runtime
+from .workspace import MANAGER
+
+Scratch = Callable[[int], int | None]
+"""Gives the address of that many bytes of a framework's memory, or None if it has too few."""
+
+
+class Call:
+    """There has to be at least one edge. `strides` are those of the Plan's inputs and outputs, in elements."""
+
+    def __init__(
+        self,
+        runtime: Runtime,
+        problem: Problem,
+        counts: Mapping[str, int],
+        strides: Mapping[str, int],
+        settings: Settings,
+        capturing: bool = False,
+    ) -> None:
+        assert counts[EDGE] > 0
+        problem, arena = cache.lay_out(problem, runtime.tuning, counts, settings, runtime.workers(settings.threads))
+        self.plan, self.size = arena.plan, arena.size
+        self._limit = settings.workspace_limit and max(settings.workspace_limit, arena.size)
+        fixed = {f"{name}_stride": stride for name, stride in strides.items()}
+        fixed |= {block.name: block.offset for block in arena.buffers}
+        rounds = [one._replace(arguments={**fixed, **one.arguments}) for one in arena.rounds()]
+        self._launch = cache.program(runtime, problem, arena.unpacked, capturing=capturing).bind(rounds, arena.workers)
+        self._runtime = runtime
+        self._arguments = replace(problem, scatters=False), counts, strides, settings
+        watched = cache.hub_indices(self.plan, counts)
+        self._watched = [(self.plan.addresses.index(offsets_name(index)), counts[index]) for index in watched]
+        self.nbytes = 8192 + 1024 * sum(len(one.launches) for one in rounds)
+        """Roughly the host memory that it holds."""
+
+    @lazy
+    def _unscattered(self) -> Call:
+        return Call(self._runtime, *self._arguments)
+
+    def run(self, queue: Queue, addresses: Sequence[int], scratch: Scratch | None = None) -> None:
+        """Takes the addresses of the Plan's inputs, outputs and lookups. With no `scratch`, it leases some."""
+        call = self
+        if self._watched and any(self._runtime.longest_row(addresses[at], n) > OVERHANG for at, n in self._watched):
+            call = self._unscattered
+        if queue.capturing:
+            MANAGER.hold(queue, call)  # Its code may leave the cache, and has to stay loaded for every replay.
+        address = scratch(call.size) if scratch and call.size else None
+        if address is not None or not call.size:
+            call._launch([*addresses, address or 0])
+            return
+        lease = MANAGER.lease(queue, call.size, call._limit)
+        try:
+            call._launch([*addresses, lease.view.address])
+        finally:
+            MANAGER.give_back(queue, lease)

@@ -1,0 +1,114 @@
+"""What a device has to offer."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
+
+from ..ir.kernel import Kernel
+from ..ir.plan import Plan, Round
+from ..tuning import Tuning
+
+
+class View(NamedTuple):
+    """An array with contiguous rows, `stride` elements apart. `owner` keeps its memory alive."""
+
+    address: int
+    stride: int
+    owner: Any
+
+
+Allocator = Callable[[int], View]
+"""Returns that many bytes of aligned device memory."""
+
+Launcher = Callable[[Sequence[int]], None]
+"""Runs a Plan, given the values of its `addresses`."""
+
+
+class NotCompiledError(RuntimeError):
+    def __init__(self) -> None:
+        super().__init__(
+            "a kernel is not loaded yet, and cannot be during a stream capture: "
+            "call gpuconv.precompile with the same tp, dtype, device and wrt before the capture"
+        )
+
+
+class Mark(Protocol):
+    """A point in a queue's work."""
+
+    def done(self) -> bool: ...
+
+    def synchronize(self) -> None: ...
+
+
+class Queue(Protocol):
+    """Work that runs in order: a CUDA stream, or a thread on the CPU."""
+
+    @property
+    def key(self) -> tuple[Hashable, ...]:
+        """The device, then whatever tells its queues apart. A new queue may get the key of a dead one."""
+
+    @property
+    def owner(self) -> object:
+        """An object that lives as long as the queue does."""
+
+    @property
+    def asynchronous(self) -> bool: ...
+
+    @property
+    def capturing(self) -> bool: ...
+
+    def allocate(self, size: int) -> View: ...
+
+    def record(self) -> Mark | None:
+        """A mark after the work sent so far, or None if that is sure to be done."""
+
+    def wait(self, mark: Mark) -> None:
+        """Order later work after a mark."""
+
+
+class Program(Protocol):
+    """A Plan's code, loaded on one device."""
+
+    def bind(self, rounds: Iterable[Round], workers: int) -> Launcher:
+        """Fix every argument but the addresses."""
+
+
+class Runtime(Protocol):
+    """One device. Equal to another only if their loaded code is the same."""
+
+    def __hash__(self) -> int: ...
+
+    @property
+    def tuning(self) -> Tuning: ...
+
+    def compiler(self) -> str:
+        """The architecture and compiler: all that compiled code depends on, beside its source."""
+
+    def compile(self, plan: Plan, kernels: Sequence[Kernel]) -> bytes: ...
+
+    def load(self, plan: Plan, code: bytes) -> Program: ...
+
+    def workers(self, threads: int | None) -> int: ...
+
+    def expect_writes(self, address: int, size: int) -> None:
+        """A hint that memory fresh from a framework's allocator is about to be written all over."""
+
+    def longest_row(self, offsets: int, rows: int) -> int:
+        """Given the address of a graph's offsets. Only a device that scatters to private copies is asked."""
+
+    def sort_bytes(self, edges: int, indices: int) -> int:
+        """The scratch that `sort` needs."""
+
+    def load_sort(self, capturing: bool = False) -> object:
+        """Make `sort` ready to run."""
+
+    def sort(
+        self,
+        indices: Mapping[str, tuple[View, int]],
+        counts: Mapping[str, int],
+        edges: int,
+        results: Mapping[str, View],
+        scratch: int,
+    ) -> None:
+        """Fill the arrays of `walk.array_lengths` from contiguous indices, each given with its item size."""

@@ -1,0 +1,135 @@
+"""Where an operand's numbers lie: in the caller's array, or rearranged in the workspace."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from ..form.form import EDGE, SHARED, Operand, Segment
+from ..ir.kernel import PART, VECTOR, WORKER, Expr, Name, count_of, op
+from ..ir.plan import Rows
+from ..ir.tiles import POSITION, TILE_BEGIN
+from ..tuning import Tuning
+
+
+@dataclass(frozen=True)
+class Place:
+    """A segment within a row, as strides in elements."""
+
+    offset: int
+    step: int
+    lane: int
+    component: int
+    vectors: tuple[range, ...] = ()
+    """Runs of components that lie side by side for each lane, so that a GPU thread loads a run at once."""
+
+    def at(self, component: int) -> int:
+        run = self.run(component)
+        return self.offset + run.start * self.component + component - run.start
+
+    def run(self, component: int) -> range:
+        return next((run for run in self.vectors if component in run), range(component, component + 1))
+
+    def moves(self, components: int) -> list[tuple[int, range]]:
+        """The lanes' stride and the components of each Load or Store that moves them all."""
+        return [(len(run), run) for run in self.vectors] or [(self.lane, range(components))]
+
+
+@dataclass(frozen=True)
+class Storage:
+    """A buffer of rows. `places[segment]` lists the copies of that segment, whose sum is its value.
+
+    `scratch` says what a workspace buffer has rows for. An `alias` is one row of some other buffer.
+    """
+
+    name: str
+    index: str
+    width: int
+    places: tuple[tuple[Place, ...], ...]
+    scratch: Rows | None = None
+    alias: bool = False
+
+    def row(self, row: Expr, part: Expr = PART, position: Expr = POSITION) -> Expr:
+        """The element at which a row starts. A tile's rows go by position, except where that is the edge."""
+        if self.alias or self.index == SHARED:
+            return 0
+        match self.scratch:
+            case None:
+                return op("mul", row, Name(f"{self.name}_stride"))
+            case "worker":
+                row = WORKER
+            case "tile":
+                row = op("int32", op("sub", row if self.index == EDGE else position, TILE_BEGIN))
+            case "part":
+                row = op("add", count_of(self.index) * part, row)
+        return op("mul", row, self.width)
+
+
+def partial_name(operand: str) -> str:
+    """The buffer that receives the partial by an operand."""
+    return f"by_{operand}"
+
+
+def spans(operand: Operand) -> tuple[Segment, ...]:
+    """The segments as lanes move them: a broadcast row is one run of channels."""
+    return (Segment(operand.width, 1),) if operand.broadcast else operand.segments
+
+
+def given(name: str, operand: Operand, tuning: Tuning, itemsize: int) -> Storage:
+    """The caller's layout."""
+    places = []
+    for offset, (channels, components) in zip(operand.offsets, spans(operand), strict=False):
+        lane, component = (components, 1) if operand.interleaved else (1, channels)
+        places.append((Place(offset, lane * tuning.lanes(channels, itemsize), lane, component),))
+    return Storage(name, operand.index, operand.width, tuple(places))
+
+
+def packed(
+    name: str, operand: Operand, copies: Sequence[int], tuning: Tuning, itemsize: int, rows: Rows, runs: bool = False
+) -> Storage:
+    """A workspace layout, [segment, copy, step, component, lane], in which every access is one aligned vector.
+
+    With `runs`, each lane has as many components side by side as a GPU thread can load at once.
+    """
+    places = []
+    width = 0
+    for count, (channels, components) in zip(copies, spans(operand), strict=True):
+        lanes = tuning.lanes(channels, itemsize)
+        size = channels
+        if not operand.broadcast:
+            width += -width % lanes
+            size = (channels + -channels % lanes) * components
+        vectors = tuple(_runs(components, VECTOR * 4 // itemsize)) if runs else ()
+        places.append(tuple(Place(width + n * size, lanes * components, 1, lanes, vectors) for n in range(count)))
+        width += count * size
+    return Storage(
+        name, operand.index, width if operand.broadcast else _pitch(width, tuning, itemsize), (*places,), rows
+    )
+
+
+def _runs(components: int, longest: int) -> Iterator[range]:
+    start = 0
+    while start < components:
+        length = min(longest, 1 << (components - start).bit_length() - 1)
+        yield range(start, start := start + length)
+
+
+def in_workspace(storage: Storage, owner: str, tuning: Tuning, itemsize: int) -> Storage:
+    """A workspace buffer with the same places. Rows for edges are kept for one tile of the owner's order."""
+    padded = replace(storage, width=_pitch(storage.width, tuning, itemsize), scratch="index")
+    return in_tile(padded, owner) if storage.index == EDGE else padded
+
+
+def in_tile(storage: Storage, owner: str) -> Storage:
+    return replace(storage, index=EDGE if owner == EDGE else POSITION.text, scratch="tile")
+
+
+def in_vectors(name: str, width: int, owner: str) -> Storage:
+    """A tile's buffer of short rows, each of which starts where a GPU thread can load a vector."""
+    return in_tile(Storage(name, EDGE, width + -width % VECTOR, ()), owner)
+
+
+def _pitch(width: int, tuning: Tuning, itemsize: int) -> int:
+    """An odd number of whole cache lines, so that one column of many rows spreads over all cache sets."""
+    line = 32 if tuning.warps else 64 // itemsize
+    return (-(-width // line) | 1) * line

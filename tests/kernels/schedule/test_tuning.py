@@ -1,0 +1,77 @@
+"""Tuning changes speed, never the result: narrower processors, Arm, and other constants on CUDA."""
+
+import subprocess
+from dataclasses import replace
+
+import llvmlite.binding as llvm
+import pytest
+
+import gpuconv
+from gpuconv._product.lowering import convolution
+from gpuconv._product.weights import example_of
+from gpuconv.interop import named_device
+from gpuconv.kernels import tuning
+from gpuconv.kernels.cpu.jit import Processor, host
+from gpuconv.kernels.cpu.runtime import CpuRuntime
+from gpuconv.kernels.runtime import cache
+
+from ...oracle import DTYPES, assert_matches, sample
+
+TP = gpuconv.TensorProduct.channelwise("64x0e+35x1o+3x3e", "0e+2x1o+3o", "0e+1o+2o+3e")
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(
+    ("constants", "without"),
+    [(tuning.AVX512, "none"), (tuning.AVX2, "avx512"), (tuning.NEON, "avx"), (tuning.SSE, ("avx", "fma", "f16c"))],
+    ids=["avx512", "avx2", "neon", "sse"],
+)
+def test_every_vector_width(retuned, constants, without, dtype):
+    features = [f"-{f[1:]}" if f[1:].startswith(without) else f for f in host().features.split(",")]
+    cpu = retuned(named_device("cpu"), constants, processor=Processor(host().name, ",".join(features)))
+    case = sample(TP, edges=700)
+    assert_matches(TP, case.computed(cpu, dtype), case.expected(), dtype)
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"hoist": False, "prefetch": 0, "columns_abreast": 16, "warps_per_block": 1},
+        {"live_values": 12, "columns_abreast": 1, "warps_per_block": 8},
+        {"min_columns": 1, "live_values": 200},
+    ],
+    ids=str,
+)
+def test_other_cuda_constants(cuda, retuned, changes):
+    case = sample(TP)
+    assert_matches(TP, case.computed(retuned(cuda, replace(tuning.CUDA, **changes))), case.expected())
+
+
+@pytest.mark.parametrize(
+    ("triple", "name", "dtype", "dense"),
+    [
+        ("aarch64-unknown-linux-gnu", "generic", "float32", True),
+        ("aarch64-unknown-linux-gnu", "neoverse-v1", "float64", False),
+        ("aarch64-unknown-linux-gnu", "generic", "float16", False),
+        ("aarch64-unknown-linux-gnu", "generic", "bfloat16", False),
+        ("arm64-apple-darwin", "apple-m1", "float32", False),
+    ],
+)
+def test_kernels_compile_for_arm(tmp_path, triple, name, dtype, dense):
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    processor, irreps = Processor(name, "", triple), ("9x0e+5x1o", "0e+1o")
+    assert processor.tuning == tuning.NEON
+    kinds = gpuconv.TensorProduct
+    tp = kinds.fully_connected(*irreps, "9x0e+5x1o", shared_weights=False) if dense else kinds.channelwise(*irreps)
+    for wrt in ((), ("x", "y", "w")):
+        problem = convolution(tp._product, wrt, dtype, example_of(tp._product, None).source)
+        code = CpuRuntime(processor, tuning.NEON).compile(*cache.generate(problem, tuning.NEON))
+        if "apple" in triple:
+            assert code[:8] == bytes.fromhex("cffaedfe0c000001"), "Mach-O for arm64"
+            continue
+        assert code[:4] == b"\x7fELF" and code[18] == 183, "ELF for AArch64"
+        # The loader has no compiler runtime to call, as for atomics or 16-bit numbers.
+        (tmp_path / "code.o").write_bytes(code)
+        needed = subprocess.check_output(["nm", "--undefined-only", tmp_path / "code.o"], text=True).split()[1::2]
+        assert {"gpuconv_yield"} <= set(needed) <= {"gpuconv_yield", "memcpy", "memset"}

@@ -1,0 +1,38 @@
+"""What an earlier version pickled still opens. Add a fixture for each new format, and never rewrite one."""
+
+import pickle
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import gpuconv
+
+from .oracle import e3nn_module, sample, small
+
+STORED = Path(__file__).with_name("stored")
+
+
+def test_format_1():
+    tp, graph, options, irreps, instructions = pickle.loads((STORED / "format-1.pickle").read_bytes())
+    paths = [(0, 1, 0, "uvu", True, 0.5), (1, 0, 0, "uvu", True, 1.0)]
+    module = e3nn_module("4x0e+4x1o", "0e+1o", "4x1o", paths, path_normalization="path", in1_var=[2.0, 0.5])
+    case = sample(tp, nodes=3, edges=4, senders=5)
+    case.senders[:], case.receivers[:] = (4, 0, -1, 2), (1, 1, 0, 0)
+    result = gpuconv.conv(tp, case.x, case.y, case.w, graph, options=options)
+    np.testing.assert_allclose(result, case.edges([0, 1, 3]).expected(module)[0], rtol=0, atol=1e-13)
+    assert (options.threads, str(irreps), irreps[1].ir.l, list(instructions)) == (2, "4x0e+4x1o", 1, paths)
+
+
+def test_a_device_graph_opens_on_the_host(cuda):
+    case = sample(small())
+    graph = pickle.loads(pickle.dumps(case.on(cuda)[4]))
+    np.testing.assert_allclose(
+        gpuconv.conv(case.tp, case.x, case.y, case.w, graph), case.expected()[0], rtol=0, atol=1e-12
+    )
+
+
+@pytest.mark.parametrize("kind", [gpuconv.TensorProduct, gpuconv.Graph])
+def test_a_later_format_is_refused(kind):
+    with pytest.raises(ValueError, match=r"has format 99; expected 1.*: upgrade gpuconv"):
+        kind.__new__(kind).__setstate__({"format": 99})
