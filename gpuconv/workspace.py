@@ -1,4 +1,4 @@
-"""The scratch memory that calls lease, and that is kept for the next call on the same stream or thread."""
+"""Inspects and frees the workspace: scratch memory that is kept between calls, for each stream or thread."""
 
 from __future__ import annotations
 

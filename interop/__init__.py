@@ -1,4 +1,8 @@
-"""Private: finds the device that arrays are on, whatever their library."""
+"""Private: finds the library and the device of any array.
+
+NumPy and CuPy arrays have a `Device`, on which calls run at once. torch and jax arrays have a `Framework`, which traces
+and differentiates calls. Any other library's arrays are *adopted*: viewed as NumPy's or CuPy's, with no copy.
+"""
 
 from __future__ import annotations
 
@@ -14,8 +18,8 @@ RECOGNISERS: list[Callable[[Any], Device | None]] = [numpy.recognise, cupy.recog
 
 
 def framework_of(array: Any) -> Framework | None:
-    """The adapter for a torch or jax array. Whoever holds one has imported its library."""
-    # torch.compile traces this, and would guard on all of sys.modules.
+    """The adapter for a torch or jax array, or None. It never imports a library that the caller has not."""
+    # Not `"torch" in sys.modules`: torch.compile traces this function, and would then guard on all of sys.modules.
     if hasattr(array, "__torch_dispatch__"):
         from . import torch
 
@@ -44,7 +48,7 @@ def _recognised(array: Any) -> Device | None:
 def adopted(name: str, array: Any, stream: Any = None, written: bool = False) -> Any:
     """A NumPy or CuPy view of another library's array, by DLPack or else `__cuda_array_interface__`.
 
-    Anything else is left alone.
+    Anything else, such as a NumPy, CuPy, torch or jax array, is returned as it is.
     """
     if _recognised(array) or framework_of(array):
         return array
@@ -53,14 +57,14 @@ def adopted(name: str, array: Any, stream: Any = None, written: bool = False) ->
     return cuda_array.view(name, array, stream, written) if cuda_array.foreign(array) else array
 
 
-def hand_back(name: str, array: Any, own: Any, stream: Any) -> None:
-    """After a call on `own`, which `adopted` gave: if the array names a stream, that waits for the call."""
-    if own is not array and not dlpack.foreign(array):
-        cuda_array.hand_back(name, array, own, stream)
+def hand_back(name: str, array: Any, view: Any, stream: Any) -> None:
+    """Make the stream that `array` names, if any, wait for a call that has used its adopted `view`."""
+    if view is not array and not dlpack.foreign(array):
+        cuda_array.hand_back(name, array, view, stream)
 
 
 def shape_of(name: str, array: Any) -> Any:
-    """An array that offers only a protocol has no `shape`."""
+    """Also of an array that has no `shape` attribute, and offers only DLPack or `__cuda_array_interface__`."""
     if hasattr(array, "shape"):
         return array.shape
     if dlpack.foreign(array):
@@ -77,7 +81,7 @@ def describe(name: str, array: Any) -> str:
 
 
 def device_of(name: str, array: Any) -> Device:
-    """For a NumPy or CuPy array."""
+    """The device of a NumPy or CuPy array. Adopt any other first."""
     if device := _recognised(array):
         return device
     raise TypeError(

@@ -1,4 +1,4 @@
-"""Numbers of our own that calls in any library, device and dtype read."""
+"""Read-only numbers, such as a RadialTable's coefficients, with one copy for each library, device and dtype."""
 
 from __future__ import annotations
 
@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-# Not a WeakValueDictionary, whose callbacks would swallow Ctrl-C.
+# Not a WeakValueDictionary: a KeyboardInterrupt that arrives during one of its callbacks is lost.
 _KNOWN: dict[str, weakref.ref[Constant]] = {}
 
 
 class Constant:
-    """One row of float64 numbers, and its copies. A tracer can pass it on by its `key`."""
+    """One row of float64 numbers, and its copies. Traced code refers to it by `key`, a hash of the numbers."""
 
     def __init__(self, row: NDArray[np.float64], key: str) -> None:
         self.row, self.key = row, key
@@ -24,19 +24,22 @@ class Constant:
         def outside_tracing(function: Callable[..., Any], *arguments: Any) -> Any:
             return function(*arguments)
 
-        # torch.compile keeps the result of a function with this mark as a constant, under the function's name.
+        # torch.compile runs a function with this mark as it traces, and stores the result under the function's name.
+        # So each Constant needs a function with a name of its own.
         outside_tracing.__name__ = f"constant_{key[:16]}"
         outside_tracing.__code__ = outside_tracing.__code__.replace(co_name=outside_tracing.__name__)
         outside_tracing._dynamo_marked_constant = True  # type: ignore[attr-defined]
         self.outside_tracing = outside_tracing
 
     def copy(self, place: Hashable, make: Callable[[], Any]) -> Any:
+        """The copy for a library, device and dtype, which `place` names. It is made at first use."""
         if place not in self._copies:
             self._copies.setdefault(place, make())
         return self._copies[place]
 
 
 def constant(numbers: NDArray[np.float64]) -> Constant:
+    """Equal numbers share one Constant, and so its copies."""
     row = np.array(numbers, np.float64).reshape(1, -1)
     key = hashlib.sha256(row.tobytes()).hexdigest()
     for known, reference in _KNOWN.copy().items():

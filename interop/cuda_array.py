@@ -62,22 +62,22 @@ def interface(name: str, array: Any) -> Interface:
 
 
 def view(name: str, array: Any, stream: Any, written: bool) -> Any:
-    """It is ready for `stream`, or else for the current stream of its device. The host does not wait."""
+    """A CuPy view. `stream`, by default the current one, is made to wait for the array's own; the host is not."""
     found = interface(name, array)
     if written and found.read_only:
         raise ValueError(f"{name} is read-only; expected a writable array")
-    own = _wrapped(name, array, found)
-    device = cupy.cuda_device(cupy.library(), own.device.id)
+    wrapped = _wrapped(name, array, found)
+    device = cupy.device_at(wrapped.device.id)
     with device.active(stream):
         if found.stream:
             device.driver.order(device.driver.stream(found.stream), device.namespace.cuda.get_current_stream())
-    return own
+    return wrapped
 
 
-def hand_back(name: str, array: Any, own: Any, stream: Any) -> None:
-    """Make the array's stream wait for what was sent to `stream`, which used its view `own`."""
+def hand_back(name: str, array: Any, wrapped: Any, stream: Any) -> None:
+    """Make the array's stream wait for the work on `stream`, which used its view `wrapped`."""
     if handle := interface(name, array).stream:
-        device = cupy.cuda_device(cupy.library(), own.device.id)
+        device = cupy.device_at(wrapped.device.id)
         with device.active(stream):
             device.driver.order(device.namespace.cuda.get_current_stream(), device.driver.stream(handle))
 
@@ -86,7 +86,7 @@ def _wrapped(name: str, array: Any, found: Interface) -> Any:
     """Not by `cupy.asarray`, which makes the host wait, and copies what is not on the current device."""
     library = cupy.library()
     cuda, size = library.cuda, math.prod(found.shape) * found.dtype.itemsize
-    index = cuda.runtime.getDevice()  # An empty array has no address to tell by.
+    index = cuda.runtime.getDevice()  # An empty array has no address from which to look up its device.
     if size:
         place = cuda.runtime.pointerGetAttributes(found.address)
         if place.type == cuda.runtime.memoryTypeUnregistered:

@@ -74,7 +74,7 @@ def cuda_device(cupy: Any, index: int) -> CupyDevice:
 
 
 def recognise(array: Any, cupy: Any = None) -> CupyDevice | None:
-    # Whoever holds a CuPy array has imported CuPy, which takes seconds.
+    # Importing CuPy takes seconds, and if nobody has imported it then this is no CuPy array.
     cupy = cupy or sys.modules.get("cupy")
     return cuda_device(cupy, array.device.id) if cupy and isinstance(array, cupy.ndarray) else None
 
@@ -85,6 +85,10 @@ def library() -> Any:
         return importlib.import_module("cupy")
     except ImportError as error:
         raise RuntimeError("CUDA needs CuPy: install gpuconv with its cuda12 or cuda13 extra") from error
+
+
+def device_at(index: int) -> CupyDevice:
+    return cuda_device(library(), index)
 
 
 def current_device() -> CupyDevice:

@@ -1,4 +1,4 @@
-"""What an array library has to offer on one of its devices."""
+"""Device: the interface through which calls use NumPy's CPU or one of CuPy's GPUs."""
 
 from __future__ import annotations
 
@@ -23,11 +23,11 @@ _COUNTER = count()
 
 
 class Device(ABC):
-    """Equal to another if arrays of the two may meet in a call. Prints as a description of such an array."""
+    """Two are equal if their arrays may be mixed in a call. For errors, it prints as, say, "a NumPy array"."""
 
     runtime: Runtime
     signature: ClassVar[attrgetter[Any]]
-    """Is equal for two arrays only if they differ in nothing but their address and values."""
+    """Gives an array's part of a cache key: everything about it but its address and its values."""
 
     @property
     @abstractmethod
@@ -37,7 +37,7 @@ class Device(ABC):
     @property
     @abstractmethod
     def name(self) -> str:
-        """The make of the hardware."""
+        """The model of the processor or GPU."""
 
     @abstractmethod
     def active(self, stream: Any = None) -> AbstractContextManager[Queue]:
@@ -63,16 +63,16 @@ class Device(ABC):
         """Block until the work sent so far is done."""
 
     def capture_point(self) -> CapturePoint:
-        """Where the capture of the current stream has got to."""
+        """The present point in the CUDA graph that the current stream is capturing."""
         raise AssertionError("only CUDA's streams are captured")
 
     @lazy
     def number(self) -> int:
-        """Stands for the device's type, index and tuning in a key, and is quick to hash."""
+        """A small integer for cache keys. Devices share it if their type, index and tuning are the same."""
         return _NUMBERS.setdefault((type(self), self.runtime), next(_COUNTER))
 
     def viewable(self, array: Any, whole: bool = False) -> bool:
-        """Whether kernels can use an array where it is: aligned, with contiguous rows, or if `whole` as one row."""
+        """Whether kernels can use an array with no copy: it is aligned, and each row, or the `whole`, is contiguous."""
         size, shape, strides = array.itemsize, array.shape, array.strides
         axes = range(len(shape)) if whole else [len(shape) - 1]
         contiguous = all(shape[at] <= 1 or strides[at] == size * math.prod(shape[at + 1 :]) for at in axes)
@@ -85,7 +85,7 @@ class Device(ABC):
         return View(self.address(array), array.strides[0] // array.itemsize, array)
 
     def constant(self, numbers: Constant, dtype: Any, capturing: bool) -> Shared:
-        """Its row, ready for every stream. The device has to be active."""
+        """This device's copy of the numbers, which any stream may read at once. The device has to be active."""
 
         def make() -> Shared:
             if capturing:

@@ -12,7 +12,7 @@ _CPU, _CUDA, _PINNED, _MANAGED = 1, 2, 3, 13
 
 
 def foreign(array: Any) -> bool:
-    # A masked array exports its data alone.
+    # A NumPy array that gets here is a masked one, whose DLPack export would silently drop the mask.
     return hasattr(array, "__dlpack__") and hasattr(array, "__dlpack_device__") and not isinstance(array, np.ndarray)
 
 
@@ -23,8 +23,8 @@ def view(name: str, array: Any, stream: Any) -> Any:
     if kind in (_CPU, _PINNED):
         return _read(name, array, np)
     library = cupy.library()
-    # The producer orders its work before that of the current stream.
-    with cupy.cuda_device(library, index).active(stream):
+    # `from_dlpack` makes the current stream wait for the exporting library's work, so `stream` is made current.
+    with cupy.device_at(index).active(stream):
         return _read(name, array, library)
 
 

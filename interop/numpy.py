@@ -20,7 +20,7 @@ from ..kernels.runtime.protocols import Queue
 from ..kernels.targets import tuned
 from .device import Device
 
-# Aligning an array takes longer than writing this many elements across cache lines.
+# Up to this many elements, an aligned allocation costs more time than aligned stores save.
 _ALIGNED_PAST = 1 << 14
 
 
@@ -72,6 +72,6 @@ def host_device() -> NumpyDevice:
 
 
 def recognise(array: Any) -> NumpyDevice | None:
-    # A kernel would read straight through a mask.
+    # Masked arrays are refused, as kernels would ignore the mask.
     plain = type(array) is np.ndarray or (isinstance(array, np.ndarray) and not isinstance(array, np.ma.MaskedArray))
     return host_device() if plain else None

@@ -11,7 +11,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 
 def untraced(function: F) -> F:
-    """torch.compile breaks its graph at a call, and runs it as plain Python. With `fullgraph=True` it says why."""
+    """Make torch.compile break its graph at this function, or with `fullgraph=True` raise an error that says why."""
 
     @functools.wraps(function)
     def call(*arguments: Any, **keywords: Any) -> Any:
@@ -19,7 +19,7 @@ def untraced(function: F) -> F:
             return sys.modules["torch"].compiler.disable(function)(*arguments, **keywords)
         return function(*arguments, **keywords)
 
-    # These are the marks that `torch.compiler.disable` leaves.
+    # torch.compile looks for these attributes, which `torch.compiler.disable` would set.
     vars(call).update(
         _torchdynamo_disable=True,
         _torchdynamo_disable_msg=f"gpuconv's {function.__qualname__.removesuffix('.__init__')} runs on the host: "

@@ -1,4 +1,4 @@
-"""jax arrays: the names of `Framework`. Importing this registers the handlers and the pytrees."""
+"""The `Framework` for jax. Importing it registers the handlers and the pytrees."""
 
 from __future__ import annotations
 
@@ -53,7 +53,7 @@ def concrete(array: Any) -> bool:
 
 
 def differ(first: Any, second: Any) -> bool:
-    """As everywhere in jax, two symbols are different lengths."""
+    """As everywhere in jax, two different symbols count as different lengths."""
     return bool(first != second)
 
 
@@ -84,17 +84,17 @@ def beside(arrays: Sequence[Any], like: Any) -> Sequence[Any]:
 
 
 def _committed_device(array: Any) -> Any:
-    """None leaves the choice to jax."""
+    """The one device that the array is committed to, or else None, which leaves the choice to jax."""
     return array.device if concrete(array) and array.committed and len(array.devices()) == 1 else None
 
 
-def apply(text: str, values: Sequence[Any], walk: Sequence[Any]) -> Sequence[Any]:
-    return derivatives.apply(parse(text), values, walk)
+def apply(text: str, values: Sequence[Any], csr: Sequence[Any]) -> Sequence[Any]:
+    return derivatives.apply(parse(text), values, csr)
 
 
 def sort(owners: Sequence[str], indices: Sequence[Any], counts: Sequence[Any]) -> Sequence[Any]:
     traced = not all(map(concrete, indices)) or any(map(symbolic, counts))
-    # Indices that a traced function closes over are then checked, and are sorted once and not on every run.
+    # Concrete indices are sorted now even under `jit`, so that they can be checked, and are not sorted on every run.
     with nullcontext() if traced else jax.ensure_compile_time_eval():
         return [*sorting.sort(owners, indices, counts), *sorting.narrowed(indices)]
 
@@ -105,9 +105,9 @@ def loading(like: Any) -> Iterator[tuple[Runtime, bool]]:
     if device.platform == "cpu":
         yield numpy.host_device().runtime, False
     elif device.platform == "gpu":
-        own = cupy.cuda_device(cupy.library(), device.local_hardware_id)
-        with own.active():
-            yield own.runtime, False
+        card = cupy.device_at(device.local_hardware_id)
+        with card.active():
+            yield card.runtime, False
     else:
         raise TypeError(f"like is on {device}; expected the CPU or a CUDA device")
 

@@ -1,7 +1,8 @@
 """Makes a Python handler into a C function that never reports success for work that it has not done.
 
 If a ctypes callback raises, what it returns is undefined, and no `try` can prevent that: Python raises a pending Ctrl-C
-on entering a function. So the callback leaves its answer in a slot, and a few native instructions look at that.
+on entering a function. So the callback writes its answer to a slot, and a native wrapper returns an error if the slot
+was never written.
 """
 
 from __future__ import annotations
@@ -38,7 +39,7 @@ interrupted:
 
 
 class Entry:
-    """`function` is valid for as long as this object lives."""
+    """A handler's C entry point, `function`, which is valid for as long as this object lives."""
 
     def __init__(self, handler: Callable[[frames.Frame], None]) -> None:
         def call(frame: int, slot: Any) -> None:

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 from . import abi
 
 
-class Buffer(NamedTuple):
-    """Dense, and in row-major order."""
+class XlaBuffer(NamedTuple):
+    """An operand or a result of a custom call. It is dense, and in row-major order."""
 
     dtype: str
     shape: tuple[int, ...]
@@ -57,7 +57,7 @@ def answer(run: Callable[[Frame], None], address: int) -> int | None:
         if raw.extension_start and raw.extension_start[0].type == abi.METADATA_EXTENSION:
             metadata = cast(raw.extension_start, POINTER(abi.Metadata_Extension))[0].metadata[0]
             metadata.api_version = abi.Api_Version(sizeof(abi.Api_Version), None, abi.API_MAJOR, abi.API_MINOR)
-            metadata.traits = 0  # Not for command buffers: a call may compile, load or lease.
+            metadata.traits = 0  # XLA must not record it in a command buffer: a call may compile or allocate.
         else:
             run(Frame(raw))
     except _Refused as refusal:
@@ -82,9 +82,9 @@ def _code(error: BaseException) -> int:
     return abi.INTERNAL if isinstance(error, Exception) else abi.CANCELLED
 
 
-def _buffers(pointers: Any, count: int) -> list[Buffer]:
+def _buffers(pointers: Any, count: int) -> list[XlaBuffer]:
     buffers = (pointers[at][0] for at in range(count))
-    return [Buffer(abi.DTYPES.get(b.dtype, "other"), tuple(b.dims[: b.rank]), b.data or 0) for b in buffers]
+    return [XlaBuffer(abi.DTYPES.get(b.dtype, "other"), tuple(b.dims[: b.rank]), b.data or 0) for b in buffers]
 
 
 def _text(span: abi.ByteSpan) -> str:

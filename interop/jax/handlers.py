@@ -18,7 +18,7 @@ from ...kernels.runtime.arena import ALIGNMENT
 from ...kernels.runtime.protocols import Queue, Runtime, View
 from ...kernels.runtime.workspace import MANAGER
 from .. import cupy, numpy
-from .frames import Buffer, Frame
+from .frames import Frame, XlaBuffer
 
 _INDEX_SIZES = {"int32": 4, "int64": 8}
 
@@ -26,28 +26,28 @@ _dense = lru_cache(maxsize=1024)(batch.dense)
 
 
 def operation(platform: str, frame: Frame) -> None:
-    """Takes the values and the walk, and gives the results and scratch."""
+    """The frame's operands are the values and then the CSR arrays. Its last result is scratch."""
     parsed = parse(frame.string("operation"))
     count = len(parsed.form.inputs)
-    values, walk, results = frame.operands[:count], frame.operands[count:], frame.results[:-1]
+    values, csr, results = frame.operands[:count], frame.operands[count:], frame.results[:-1]
     dtypes = {buffer.dtype for buffer in (*values, *results)}
-    if len(dtypes) != 1 or not dtypes <= STORED_SIZES.keys() or any(buffer.dtype != "int32" for buffer in walk):
+    if len(dtypes) != 1 or not dtypes <= STORED_SIZES.keys() or any(buffer.dtype != "int32" for buffer in csr):
         raise TypeError(
             f"the call takes {frame.operands} to {results}; expected all {' or all '.join(STORED_SIZES)}, "
             "beside a graph of int32"
         )
-    layouts = (tuple([_dense(buffer.shape) for buffer in buffers]) for buffers in (values, walk))
+    layouts = (tuple([_dense(buffer.shape) for buffer in buffers]) for buffers in (values, csr))
     runtime, active = _device(platform, frame)
     with active as queue:
         ready = batch.batch(parsed, runtime, dtypes.pop(), next(layouts), next(layouts), queue.capturing)
         if [buffer.shape for buffer in results] != ready.shapes:
             raise ValueError(f"the results are {results}; expected shapes {ready.shapes}")
         if not ready.empty:
-            ready.run(queue, _addresses(values), _addresses(walk), _addresses(results), partial(_scratch, frame))
+            ready.run(queue, _addresses(values), _addresses(csr), _addresses(results), partial(_scratch, frame))
 
 
 def sort(platform: str, frame: Frame) -> None:
-    """Takes an index for each owner, and gives the walk and scratch."""
+    """The frame's operands are an index for each owner. Its results are the CSR arrays and then scratch."""
     owners, indices, results = frame.string("owners").split(","), frame.operands, frame.results[:-1]
     counts = _checked_counts(owners, indices, results)
     shape = indices[0].shape
@@ -55,23 +55,23 @@ def sort(platform: str, frame: Frame) -> None:
         return
     runtime, active = _device(platform, frame)
     with active as queue:
-        own: list[View] = []
+        allocated: list[View] = []
 
         def allocate(size: int) -> View:
             if address := _scratch(frame, size):
                 return View(address, 0, None)
-            own.append(queue.allocate(size))
-            return own[-1]
+            allocated.append(queue.allocate(size))
+            return allocated[-1]
 
         given = [(index.address, _INDEX_SIZES[index.dtype]) for index in indices]
         try:
             batch.sort(runtime, owners, counts, shape, given, _addresses(results), allocate, queue.capturing)
         finally:
-            if own:
-                MANAGER.hold(queue, own)
+            if allocated:
+                MANAGER.hold(queue, allocated)
 
 
-def _checked_counts(owners: Sequence[str], indices: Sequence[Buffer], results: Sequence[Buffer]) -> list[int]:
+def _checked_counts(owners: Sequence[str], indices: Sequence[XlaBuffer], results: Sequence[XlaBuffer]) -> list[int]:
     if len(indices) == len(owners) == len(results) - 1 and all(buffer.shape for buffer in (*indices, *results)):
         *members, edges = shape = indices[0].shape
         counts = [offsets.shape[-1] - 1 for offsets in results[:-1]]
@@ -92,16 +92,16 @@ def _device(platform: str, frame: Frame) -> tuple[Runtime, AbstractContextManage
     if platform == "cpu":
         host = numpy.host_device()
         return host.runtime, host.active()
-    device = cupy.cuda_device(cupy.library(), frame.device())
+    device = cupy.device_at(frame.device())
     return device.runtime, device.driver.borrowed(frame.stream())
 
 
-def _addresses(buffers: Sequence[Buffer]) -> list[int]:
+def _addresses(buffers: Sequence[XlaBuffer]) -> list[int]:
     return [buffer.address for buffer in buffers]
 
 
 def _scratch(frame: Frame, size: int) -> int | None:
-    """None if XLA's is too small: the program was lowered on another machine, or for sizes that were not known."""
+    """The address of XLA's scratch. None if too small, as when lowered on another machine or for unknown sizes."""
     scratch = frame.results[-1]
     skipped = -scratch.address % ALIGNMENT
     return (

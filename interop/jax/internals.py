@@ -28,10 +28,13 @@ is_undefined: Callable[[Any], bool] = is_undefined_primal
 
 
 class Target(NamedTuple):
+    """What a primitive is being lowered for."""
+
     platform: str
     automatic: bool
     """Whether XLA is going to choose how the operands are sharded."""
     compiled_here: bool
+    """Whether this process will compile it, so that XLA can call back to ask how to shard it."""
 
 
 def primitive(
@@ -44,7 +47,7 @@ def primitive(
     transpose: Rule | None = None,
     prune: Rule | None = None,
 ) -> Any:
-    """One with several results. `lower` is a traceable function that first takes a Target."""
+    """A primitive with several results. `lower` is a traceable function that first takes a Target."""
     made: Any = Primitive(name)
     made.multiple_results = True
     made.def_impl(partial(apply_primitive, made))

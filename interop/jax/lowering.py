@@ -21,8 +21,8 @@ from ..numpy import host_device
 from .targets import OPERATION, SORT
 
 
-def operation(platform: str, operation: Operation, values: Sequence[Any], walk: Sequence[Any]) -> list[Any]:
-    given = tuple(value.shape for value in values), tuple(array.shape for array in walk)
+def operation(platform: str, operation: Operation, values: Sequence[Any], csr: Sequence[Any]) -> list[Any]:
+    given = tuple(value.shape for value in values), tuple(array.shape for array in csr)
     shapes, dtype = operation.result_shapes(*given), values[0].dtype
 
     def scratch() -> int:
@@ -33,9 +33,9 @@ def operation(platform: str, operation: Operation, values: Sequence[Any], walk: 
         return batch.scratch_bytes(operation, host.tuning, host.workers(operation.settings.threads), str(dtype), *given)
 
     work = math.prod(shapes[0][:-2]) * operation.counts(*given)[EDGE]
-    # With symbolic shapes, only the limit is known. Pages that a call leaves alone cost nothing on the host.
+    # With symbolic shapes the scratch cannot be sized, so ask for the limit. On the host, untouched pages cost nothing.
     most = min(operation.settings.workspace_limit or DEFAULT_LIMIT, DEFAULT_LIMIT)
-    return _call(OPERATION, [*values, *walk], shapes, dtype, work, scratch, most, operation=operation.text)
+    return _call(OPERATION, [*values, *csr], shapes, dtype, work, scratch, most, operation=operation.text)
 
 
 def sort(platform: str, owners: Sequence[str], indices: Sequence[Any], shapes: Sequence[Sequence[Any]]) -> list[Any]:
@@ -55,7 +55,7 @@ def _call(
     symbolic_scratch: int,
     **attributes: str,
 ) -> list[Any]:
-    """`work` is the number of edges in the whole batch. With none, the results are zeros, which no handler writes."""
+    """`work` is the number of edges in the whole batch. With none, handlers write nothing: zeros are made here."""
     if work == 0:
         return [jnp.zeros(shape, dtype) for shape in shapes]
     lengths = [length for shape in (*shapes, *(operand.shape for operand in operands)) for length in shape]
@@ -67,5 +67,5 @@ def _call(
 
 
 def _surely_positive(length: Any) -> bool:
-    # This decides whatever can be decided of a symbol, and never raises.
+    # `length >= 1` would raise for a symbol where that cannot be decided.
     return bool(jax.core.min_dim(length, 1) == 1)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from functools import partial
 from typing import Any
 
 import jax
@@ -11,18 +11,12 @@ from ..framework import Container
 
 
 def register(container: Container, adapter: Any) -> None:
-    """An instance that holds another library's arrays has no leaves, and comes out as it went in."""
     keys = [jax.tree_util.GetAttrKey(name) for name in container.fields]
-
-    def flatten(instance: Any) -> tuple[tuple[Any, ...], Any]:
-        return (container.flatten(instance), None) if container.opens(instance, adapter) else ((), instance)
+    flatten, unflatten = partial(container.split, adapter), partial(container.join, adapter)
 
     def flatten_with_keys(instance: Any) -> tuple[list[tuple[Any, Any]], Any]:
         leaves, foreign = flatten(instance)
         return list(zip(keys, leaves, strict=False)), foreign
-
-    def unflatten(foreign: Any, leaves: Iterable[Any]) -> Any:
-        return container.unflatten(adapter, tuple(leaves)) if foreign is None else foreign
 
     def serialize(foreign: Any) -> bytes:
         if foreign is not None:

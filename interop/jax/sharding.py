@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import hashlib
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -16,17 +16,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.experimental.custom_partitioning import ArrayMapping, SdyShardingRule, custom_partitioning
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import NamedSharding, PartitionSpec
 
 from ...kernels.form.form import EDGE
+from . import meshes
 from .internals import Target
 
 Labels = tuple[str | None, ...]
 """For each axis of an array: EDGE, a batch axis's label, or None if every shard needs all of it."""
 Axes = tuple[Any, ...]
-"""Of a mesh."""
+"""Names of mesh axes."""
 Local = Callable[..., Sequence[Any]]
-"""Takes the number of shards along each label that has several, and then one shard's operands."""
+"""What one shard computes. It takes the number of shards for each sharded label, and then the shard's operands."""
 
 
 class Signature(NamedTuple):
@@ -34,8 +35,8 @@ class Signature(NamedTuple):
     results: tuple[Labels, ...]
 
 
-class Placement(NamedTuple):
-    """On explicit axes."""
+class Partitioning(NamedTuple):
+    """How a call is split over a mesh whose axes are explicit."""
 
     mesh: Any
     chosen: tuple[tuple[str, Axes], ...]
@@ -54,13 +55,13 @@ def batch_of_shard(shape: Sequence[Any], shards: Mapping[str | None, int]) -> tu
 
 
 def _choose(arrays: Sequence[Any], labels: Sequence[Labels], specs: Sequence[Any], mesh: Any) -> dict[str, Axes]:
-    """The mesh axes of each label. Where arrays disagree, the largest stays where it is."""
+    """The mesh axes of each label. Where arrays disagree, the largest decides, so that it need not move."""
     chosen: dict[str, Axes] = {}
     for at in sorted(range(len(arrays)), key=lambda at: -_weight(arrays[at])):
         for label, entry, length in zip(labels[at], specs[at], arrays[at].shape, strict=False):
             named = entry if isinstance(entry, tuple) else () if entry is None else (entry,)
             free = tuple(axis for axis in named if not any(axis in taken for taken in chosen.values()))
-            # XLA pads an uneven shard with anything at all, which can be dropped only if it stands for edges.
+            # XLA pads uneven shards with garbage. Padded edges can be masked out, but a batch axis must divide evenly.
             if label and free and label not in chosen and (label == EDGE or length % _size(mesh, free) == 0):
                 chosen[label] = free
     return chosen
@@ -91,16 +92,16 @@ def is_explicit(arrays: Sequence[Any]) -> bool:
     return any(any(jax.typeof(array).sharding.spec) for array in arrays)
 
 
-def place(operands: Sequence[Any], signature: Signature) -> Placement:
-    """For operands that are `is_explicit`."""
+def partitioning_of(operands: Sequence[Any], signature: Signature) -> Partitioning:
+    """How to split a call whose operands are `is_explicit`."""
     shardings = [jax.typeof(operand).sharding for operand in operands]
     mesh = next(sharding.mesh for sharding in shardings if any(sharding.spec))
     chosen = _choose(operands, signature.operands, [sharding.spec for sharding in shardings], mesh)
-    return Placement(mesh, tuple(chosen.items()))
+    return Partitioning(mesh, tuple(chosen.items()))
 
 
 def moved(array: Any, sharding: Any) -> Any:
-    """With that sharding in its type."""
+    """The array, resharded if its type has another sharding."""
     own = jax.typeof(array).sharding
     if own.spec == sharding.spec or not any((*own.spec, *sharding.spec)):
         return array
@@ -109,13 +110,31 @@ def moved(array: Any, sharding: Any) -> Any:
         return jax.sharding.reshard(array, sharding.spec)  # type: ignore[no-untyped-call]
 
 
-def typed(types: Sequence[Any], signature: Signature, placement: Placement) -> list[Any]:
+def typed(types: Sequence[Any], signature: Signature, partitioning: Partitioning) -> list[Any]:
     """The results' types, with their shardings."""
-    return [kind.update(sharding=placement.sharding(own)) for kind, own in zip(types, signature.results, strict=True)]
+    return [
+        kind.update(sharding=partitioning.sharding(own)) for kind, own in zip(types, signature.results, strict=True)
+    ]
 
 
-def explicit(placement: Placement, local: Local, signature: Signature, operands: Sequence[Any]) -> list[Any]:
-    mesh, chosen = placement.mesh, dict(placement.chosen)
+def lower(
+    target: Target,
+    partitioning: Partitioning | None,
+    local: Local,
+    identity: str,
+    signature: Signature,
+    operands: Sequence[Any],
+) -> list[Any]:
+    """Run `local` on each shard, or once if nothing is sharded. `identity` is a string that determines `local`."""
+    if partitioning:
+        return _explicit(partitioning, local, signature, operands)
+    if target.automatic and any(map(any, signature.operands)):
+        return _automatic(target, local, identity, signature, operands)
+    return list(local({}, *operands))
+
+
+def _explicit(partitioning: Partitioning, local: Local, signature: Signature, operands: Sequence[Any]) -> list[Any]:
+    mesh, chosen = partitioning.mesh, dict(partitioning.chosen)
     with jax.sharding.use_abstract_mesh(mesh):
         sharded = jax.shard_map(
             partial(_summed, local, signature, mesh, chosen),
@@ -124,13 +143,10 @@ def explicit(placement: Placement, local: Local, signature: Signature, operands:
             axis_names=frozenset(mesh.explicit_axes),
             check_vma=False,
         )
-        return list(sharded(*map(moved, operands, map(placement.sharding, signature.operands))))
+        return list(sharded(*map(moved, operands, map(partitioning.sharding, signature.operands))))
 
 
-def automatic(target: Target, local: Local, identity: str, signature: Signature, operands: Sequence[Any]) -> list[Any]:
-    """`identity` determines what `local` computes."""
-    if not any(map(any, signature.operands)):
-        return list(local({}, *operands))
+def _automatic(target: Target, local: Local, identity: str, signature: Signature, operands: Sequence[Any]) -> list[Any]:
     if not target.compiled_here:
         raise ValueError(
             "the program is for export, or for devices that are not here, and has automatic mesh axes; "
@@ -139,7 +155,7 @@ def automatic(target: Target, local: Local, identity: str, signature: Signature,
 
     def partition(_: Any, given: Sequence[Any], results: Sequence[Any]) -> tuple[Any, ...]:
         arrays, labels = (*given[1:], *results), (*signature.operands, *signature.results)
-        mesh, specs = _decoded(arrays)
+        mesh, specs = meshes.recovered(arrays)
         chosen = _choose(arrays, labels, specs, mesh)
 
         def shard(_: Any, *own: Any) -> Any:
@@ -157,7 +173,8 @@ def automatic(target: Target, local: Local, identity: str, signature: Signature,
 
     call: Any = custom_partitioning(whole)  # type: ignore[no-untyped-call]
     call.def_partition(partition, decode_shardings=False, sharding_rule=_rule(signature))
-    # The program names the callback only by its address, which the persistent cache could take for another's.
+    # The program names the callback only by its address, so two different calls could share an entry of jax's
+    # persistent cache. An extra operand that holds a digest tells them apart.
     digest = np.frombuffer(hashlib.sha256(identity.encode()).digest(), np.uint8)
     return list(call(digest, *operands))
 
@@ -177,37 +194,3 @@ def _without_padding(axes: Axes, shard: Any, whole: Any, labels: Labels) -> Any:
         return shard
     edges = jax.lax.axis_index(axes) * shard.shape[axis] + jax.lax.broadcasted_iota(np.int32, shard.shape, axis)
     return jnp.where(edges < whole.shape[axis], shard, -1 if shard.dtype == np.int32 else 0)
-
-
-def _decoded(arrays: Sequence[Any]) -> tuple[Mesh, list[Any]]:
-    """A mesh on which the arrays' shardings can be written, and their specs. XLA does not tell the user's own."""
-    devices = np.array(arrays[0].sharding._device_assignment)
-    for shape in _factorisations(len(devices)):
-        mesh = Mesh(devices.reshape(shape), tuple(f"axis{at}" for at in range(len(shape))))
-        specs = [_spec_on(mesh, array) for array in arrays]
-        if all(
-            NamedSharding(mesh, spec).is_equivalent_to(array.sharding, array.ndim)
-            for array, spec in zip(arrays, specs, strict=True)
-        ):
-            return mesh, specs
-    raise ValueError(f"the arrays have {[array.sharding for array in arrays]}; expected shardings on one mesh")
-
-
-def _factorisations(number: int) -> Iterator[tuple[int, ...]]:
-    """Into primes, in every order."""
-    if number == 1:
-        yield ()
-    for factor in range(2, number + 1):
-        if number % factor == 0 and all(factor % smaller for smaller in range(2, factor)):
-            yield from ((factor, *rest) for rest in _factorisations(number // factor))
-
-
-def _spec_on(mesh: Mesh, array: Any) -> Any:
-    """Read off from how far a shard moves for one step along each axis of the mesh."""
-    shards = array.sharding.devices_indices_map((mesh.size,) * array.ndim)
-    entries: list[list[tuple[int, str]]] = [[] for _ in range(array.ndim)]
-    for name, step in zip(mesh.axis_names, np.eye(len(mesh.axis_names), dtype=int), strict=True):
-        moves = [piece.start or 0 for piece in shards[mesh.devices[tuple(step)]]]
-        if any(moves):
-            entries[int(np.argmax(moves))].append((-max(moves), name))
-    return PartitionSpec(*(tuple(name for _, name in sorted(entry)) or None for entry in entries))  # type: ignore[no-untyped-call]

@@ -11,19 +11,19 @@ import numpy as np
 
 from ...kernels.form.csr import MAX_COUNT, packed_shapes
 from . import internals, lowering, sharding
-from .sharding import Placement
+from .sharding import Partitioning
 
 
 def sort(owners: Sequence[str], indices: Sequence[Any], counts: Sequence[Any]) -> list[Any]:
-    """The indices have one shape: batch axes, then edges."""
+    """The CSR arrays. All the indices have the same shape: batch axes, then edges."""
     indices = internals.varying_alike(indices)
-    placement = sharding.place(indices, _signature(indices)) if sharding.is_explicit(indices) else None
-    return list(PRIMITIVE.bind(*indices, owners=tuple(owners), counts=tuple(counts), placement=placement))
+    partitioning = sharding.partitioning_of(indices, _signature(indices)) if sharding.is_explicit(indices) else None
+    return list(PRIMITIVE.bind(*indices, owners=tuple(owners), counts=tuple(counts), partitioning=partitioning))
 
 
 @jax.jit
 def narrowed(indices: Sequence[Any]) -> list[Any]:
-    """Copies in int32, in which what was out of range still is. Unlike the sorted ones, they shard along the edges."""
+    """Unsorted copies in int32, which can be sharded along the edges. An index that was out of range stays so."""
     # With float64 off, int64 indices would wrap before they are clipped.
     with jax.enable_x64(True):
         return [jnp.clip(index, -1, MAX_COUNT).astype(np.int32) for index in indices]
@@ -42,22 +42,22 @@ def _shapes(index: Any, counts: Sequence[Any]) -> list[tuple[Any, ...]]:
     return [(*index.shape[:-1], *shape) for shape in packed_shapes(counts, index.shape[-1])]
 
 
-def _types(*indices: Any, owners: Sequence[str], counts: Sequence[Any], placement: Placement | None) -> list[Any]:
+def _types(*indices: Any, owners: Sequence[str], counts: Sequence[Any], partitioning: Partitioning | None) -> list[Any]:
     types = [internals.result_type(indices[0], shape, np.int32) for shape in _shapes(indices[0], counts)]
-    return sharding.typed(types, _signature(indices), placement) if placement else types
+    return sharding.typed(types, _signature(indices), partitioning) if partitioning else types
 
 
 def _lower(
-    target: internals.Target, *indices: Any, owners: Sequence[str], counts: Sequence[Any], placement: Placement | None
+    target: internals.Target,
+    *indices: Any,
+    owners: Sequence[str],
+    counts: Sequence[Any],
+    partitioning: Partitioning | None,
 ) -> list[Any]:
     def local(_: Mapping[str, int], *own: Any) -> list[Any]:
         return lowered(target.platform, owners, own, counts)
 
-    if placement:
-        return sharding.explicit(placement, local, _signature(indices), indices)
-    if target.automatic:
-        return sharding.automatic(target, local, repr(owners), _signature(indices), indices)
-    return local({}, *indices)
+    return sharding.lower(target, partitioning, local, repr(owners), _signature(indices), indices)
 
 
 def _jvp(

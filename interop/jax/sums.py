@@ -12,7 +12,7 @@ from ...kernels.memo import FORMS_BYTES, memoized
 
 @dataclass(frozen=True)
 class Sum:
-    """Some results of an Operation or, if any of its values is `moved`, their tangents.
+    """The `wanted` results of an Operation or, if some values are `moved` (have a tangent), those results' tangents.
 
     Positions count the Operation's values, and then a tangent for each that is moved.
 
@@ -26,21 +26,21 @@ class Sum:
     wanted: tuple[int, ...]
 
     @lazy
-    def terms(self) -> tuple[Summand, ...]:
+    def summands(self) -> tuple[Summand, ...]:
         form = self.operation.form
         itself = Summand(self.operation, tuple(range(len(form.inputs))), tuple(range(len(form.wanted))))
         whole = self.operation.jvp(self.moved) if self.moved else (itself,)
-        return tuple(part for term in whole for part in _restricted(term, self.wanted))
+        return tuple(part for summand in whole for part in _restricted(summand, self.wanted))
 
     @lazy
     def reads(self) -> tuple[int, ...]:
-        """The positions of the equation's operands, which the walk follows."""
-        return tuple(sorted({at for term in self.terms for at in term.values}))
+        """The positions of the equation's operands. The CSR arrays come after them."""
+        return tuple(sorted({at for summand in self.summands for at in summand.values}))
 
     @lazy
     def results(self) -> tuple[int, ...]:
-        """Those that are `wanted` and not zero."""
-        return tuple(sorted({at for term in self.terms for at in term.results}))
+        """The positions of the results that are `wanted` and not zero."""
+        return tuple(sorted({at for summand in self.summands for at in summand.results}))
 
     def __str__(self) -> str:
         form = self.operation.form
@@ -53,11 +53,11 @@ def sum_of(operation: Operation, moved: tuple[int, ...] = (), wanted: tuple[int,
     return Sum(operation, moved, tuple(range(len(operation.form.wanted))) if wanted is None else wanted)
 
 
-def _restricted(term: Summand, wanted: Sequence[int]) -> Iterator[Summand]:
-    kept = [at for at, result in enumerate(term.results) if result in wanted]
-    if len(kept) == len(term.results):
-        yield term
+def _restricted(summand: Summand, wanted: Sequence[int]) -> Iterator[Summand]:
+    kept = [at for at, result in enumerate(summand.results) if result in wanted]
+    if len(kept) == len(summand.results):
+        yield summand
     elif kept:
-        for part in term.operation.only(tuple(kept)):
-            values = tuple(term.values[at] for at in part.values)
-            yield Summand(part.operation, values, tuple(term.results[kept[at]] for at in part.results))
+        for part in summand.operation.only(tuple(kept)):
+            values = tuple(summand.values[at] for at in part.values)
+            yield Summand(part.operation, values, tuple(summand.results[kept[at]] for at in part.results))

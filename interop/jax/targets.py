@@ -13,7 +13,8 @@ import numpy as np
 from . import handlers, internals
 from .entries import Entry
 
-# What a target takes and gives can never change. Add a name with the next version, and keep these.
+# Exported programs hold these names, and each target's operands, results and attributes, so all of those are frozen.
+# A change needs a name with the next version, beside these.
 OPERATION = "gpuconv_operation_v1"
 SORT = "gpuconv_sort_v1"
 

@@ -1,4 +1,4 @@
-"""torch tensors, through one operator: this module is the `Framework`."""
+"""The `Framework` for torch. Importing it registers the operators and the pytrees."""
 
 import sys
 
@@ -49,7 +49,7 @@ __all__ = [
 ]
 
 rules.register()
-# All such wrappers share their code, which would otherwise be compiled again for each function.
+# All wrappers that `untraced` makes share one code object, so marking any one keeps torch.compile out of them all.
 private.uncompiled(untraced(print))
 for container in CONTAINERS:
     trees.register(container, sys.modules[__name__])

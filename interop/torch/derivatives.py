@@ -14,10 +14,12 @@ from . import launch, private, shapes, slots
 from .tensors import same
 
 
-class _Call(NamedTuple):
+class _Dispatch(NamedTuple):
+    """One call of the operator but for its values, with the dispatch keys and grad modes that it came with."""
+
     operation: Operation
-    walk: Sequence[Tensor]
-    """Not saved as the values are, so that a graph built in inference mode can be trained on."""
+    csr: Sequence[Tensor]
+    """Kept here because `save_for_backward` would refuse a Graph that was built in inference mode."""
     keys: Any
     grad: bool
     forward_grad: bool
@@ -26,34 +28,34 @@ class _Call(NamedTuple):
 @private.uncompiled
 def record(keys: Any, text: str, *tensors: Tensor | None) -> tuple[Tensor | None, ...]:
     """The operator's Autograd kernel. torch.func enters it once for each of its levels."""
-    values, walk = slots.values_and_walk(tensors)
-    call = _Call(
-        parse(text), walk, keys & private.AFTER_AUTOGRAD, torch.is_grad_enabled(), private.forward_grad_enabled()
+    values, csr = slots.values_and_csr(tensors)
+    dispatch = _Dispatch(
+        parse(text), csr, keys & private.AFTER_AUTOGRAD, torch.is_grad_enabled(), private.forward_grad_enabled()
     )
     allowed = private.single_level_allowed()
     private.allow_single_level(True)
     try:
-        return slots.padded(GpuconvForm.apply(call, *values), MOST_RESULTS)
+        return slots.padded(GpuconvForm.apply(dispatch, *values), MOST_RESULTS)
     finally:
         private.allow_single_level(allowed)
 
 
 class GpuconvForm(private.SingleLevelFunction):  # type: ignore[misc]
     @staticmethod
-    def forward(ctx: Any, call: _Call, *values: Tensor) -> tuple[Tensor, ...]:
-        if call.keys.highestPriorityTypeId() in private.BACKENDS:
+    def forward(ctx: Any, dispatch: _Dispatch, *values: Tensor) -> tuple[Tensor, ...]:
+        if dispatch.keys.highestPriorityTypeId() in private.BACKENDS:
             # Nothing lies between here and the kernel, so a second trip through the dispatcher is saved.
-            results = launch.run(call.operation, values, call.walk)
+            results = launch.run(dispatch.operation, values, dispatch.csr)
         else:
-            # A Function turns both modes off, and the outer levels of torch.func need them.
+            # A Function turns reverse and forward mode off, but the outer levels of torch.func need the caller's.
             with (
-                torch.set_grad_enabled(call.grad),
-                private.set_forward_grad(call.forward_grad),
+                torch.set_grad_enabled(dispatch.grad),
+                private.set_forward_grad(dispatch.forward_grad),
                 private.below_autograd(),
             ):
-                walk = slots.padded(call.walk, MOST_CSR_ARRAYS)
-                results = slots.filled(slots.FORM.redispatch(call.keys, call.operation.text, *walk, *values))
-        ctx.call = call
+                csr = slots.padded(dispatch.csr, MOST_CSR_ARRAYS)
+                results = slots.filled(slots.FORM.redispatch(dispatch.keys, dispatch.operation.text, *csr, *values))
+        ctx.dispatch = dispatch
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(*values)
         ctx.save_for_forward(*values)
@@ -66,23 +68,23 @@ class GpuconvForm(private.SingleLevelFunction):  # type: ignore[misc]
         seeded, wrt = _present(cotangents), _needed(ctx)
         gradients: list[Tensor | None] = [None] * len(values)
         if seeded and wrt:
-            terms = ctx.call.operation.vjp(seeded, wrt)
-            totals = _sum(terms, [*values, *slots.filled(cotangents)], ctx.call.walk)
+            summands = ctx.dispatch.operation.vjp(seeded, wrt)
+            totals = _sum(summands, [*values, *slots.filled(cotangents)], ctx.dispatch.csr)
             for at, total in totals.items():
                 gradients[wrt[at]] = _unbroadcast(total, values[wrt[at]])
         return None, *gradients
 
     @staticmethod
     def jvp(ctx: Any, _: None, *tangents: Tensor | None) -> tuple[Tensor, ...]:
-        values, operation, walk = ctx.saved_tensors, ctx.call.operation, ctx.call.walk
+        values, operation, csr = ctx.saved_tensors, ctx.dispatch.operation, ctx.dispatch.csr
         # Forward mode stays on for the outer levels of jacfwd(jacfwd), so this level's tangents have to come off.
         with private.set_forward_grad(True):
             primals = [unpack_dual(value, level=0).primal for value in values]  # type: ignore[no-untyped-call]
-            totals = _sum(operation.jvp(_present(tangents)), [*primals, *slots.filled(tangents)], walk)
+            totals = _sum(operation.jvp(_present(tangents)), [*primals, *slots.filled(tangents)], csr)
             # A Summand that skips some value lacks the batch axes that only that value has.
             return tuple(
                 totals[at].expand(shape) if at in totals else primals[0].new_zeros(shape)
-                for at, shape in enumerate(shapes.of_results(operation, values, walk))
+                for at, shape in enumerate(shapes.of_results(operation, values, csr))
             )
 
     _compiled_autograd_key = staticmethod(private.compiled_autograd_key)
@@ -92,10 +94,10 @@ def _present(tensors: Sequence[Tensor | None]) -> tuple[int, ...]:
     return tuple(at for at, tensor in enumerate(tensors) if tensor is not None)
 
 
-def _sum(terms: Sequence[Summand], arrays: Sequence[Tensor], walk: Sequence[Tensor]) -> dict[int, Tensor]:
+def _sum(summands: Sequence[Summand], arrays: Sequence[Tensor], csr: Sequence[Tensor]) -> dict[int, Tensor]:
     totals: dict[int, Tensor] = {}
-    for operation, values, results in terms:
-        for at, result in zip(results, slots.apply(operation.text, [arrays[at] for at in values], walk), strict=True):
+    for operation, values, results in summands:
+        for at, result in zip(results, slots.apply(operation.text, [arrays[at] for at in values], csr), strict=True):
             totals[at] = totals[at] + result if at in totals else result
     return totals
 
@@ -109,7 +111,7 @@ def _unbroadcast(gradient: Tensor, value: Tensor) -> Tensor:
 def _needed(ctx: Any) -> tuple[int, ...]:
     """The values whose gradients this backward pass uses. `needs_input_grad` holds all that any pass might."""
     wrt = tuple(at for at, needed in enumerate(ctx.needs_input_grad[1:]) if needed)
-    # The engine knows nothing of a node that is called by hand, or by compiled autograd.
+    # The autograd engine cannot be asked when this node is called directly, or by compiled autograd.
     if len(wrt) < 2 or private.current_node() is not ctx:
         return wrt
     nodes = ctx.next_functions

@@ -24,5 +24,5 @@ def locate(device: torch.device) -> tuple[Runtime, AbstractContextManager[Queue]
     if (stream := cuda_stream(device)) is None:
         host = numpy.host_device()
         return host.runtime, host.active(), torch.get_num_threads()
-    card = cupy.cuda_device(cupy.library(), stream[0])
+    card = cupy.device_at(stream[0])
     return card.runtime, card.driver.borrowed(stream[1]), None

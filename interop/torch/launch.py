@@ -21,8 +21,8 @@ _FLOATS = {getattr(torch, name): name for name in STORED_SIZES}
 _INTEGERS = (torch.int32, torch.int64)
 
 
-def check_types(operation: Operation, values: Sequence[Tensor], walk: Sequence[Tensor]) -> None:
-    """A traced or loaded program skips the checks of the public functions."""
+def check_types(operation: Operation, values: Sequence[Tensor], csr: Sequence[Tensor]) -> None:
+    """Check dtypes and devices again, as a traced or loaded program skips the checks of the public functions."""
     names = operation.form.inputs
     if len(values) != len(names):
         raise ValueError(f"{operation} got {len(values)} values; expected {len(names)}")
@@ -31,7 +31,7 @@ def check_types(operation: Operation, values: Sequence[Tensor], walk: Sequence[T
         raise TypeError(f"{names[0]} has dtype {dtype}; expected one of {tuple(_FLOATS)}")
     for name, value in zip(names, values, strict=True):
         _check_type(name, value, dtype, device)
-    for array in walk:
+    for array in csr:
         _check_type("graph", array, torch.int32, device)
 
 
@@ -42,21 +42,21 @@ def _check_type(name: str, tensor: Tensor, dtype: torch.dtype, device: torch.dev
         raise TypeError(f"{name} has layout {tensor.layout}; expected torch.strided")
 
 
-def run(operation: Operation, values: Sequence[Tensor], walk: Sequence[Tensor]) -> list[Tensor]:
-    check_types(operation, values, walk)
+def run(operation: Operation, values: Sequence[Tensor], csr: Sequence[Tensor]) -> list[Tensor]:
+    check_types(operation, values, csr)
     dtype, device = values[0].dtype, values[0].device
     runtime, active, threads = devices.locate(device)
-    # The copies among these have to live until the launch.
+    # `values` and `csr` are rebound to keep any copies alive until the launch.
     values, layouts, addresses = _readable(values)
-    walk, walk_layouts, walk_addresses = _readable(walk)
+    csr, csr_layouts, csr_addresses = _readable(csr)
     with active as queue:
         ready = batch.batch(
-            _with_threads(operation, threads), runtime, _FLOATS[dtype], layouts, walk_layouts, queue.capturing
+            _with_threads(operation, threads), runtime, _FLOATS[dtype], layouts, csr_layouts, queue.capturing
         )
         if ready.empty:
             return [torch.zeros(shape, dtype=dtype, device=device) for shape in ready.shapes]
         results = [torch.empty(shape, dtype=dtype, device=device) for shape in ready.shapes]
-        # torch lends freed memory only to later work on the same stream, so this may die before the kernels run.
+        # The scratch may be freed before the kernels run: torch reuses it only for later work on the same stream.
         held: list[View] = []
 
         def scratch(size: int) -> int:
@@ -64,7 +64,7 @@ def run(operation: Operation, values: Sequence[Tensor], walk: Sequence[Tensor]) 
                 held[:] = [_allocate(size, device)]
             return held[0].address
 
-        ready.run(queue, addresses, walk_addresses, [result.data_ptr() for result in results], scratch)
+        ready.run(queue, addresses, csr_addresses, [result.data_ptr() for result in results], scratch)
     return results
 
 

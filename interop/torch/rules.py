@@ -16,14 +16,14 @@ Slots = tuple[Tensor | None, ...]
 
 @private.uncompiled
 def _form(text: str, *tensors: Tensor | None) -> Slots:
-    return slots.padded(launch.run(parse(text), *slots.values_and_walk(tensors)), MOST_RESULTS)
+    return slots.padded(launch.run(parse(text), *slots.values_and_csr(tensors)), MOST_RESULTS)
 
 
 @private.uncompiled
 def _fake_form(text: str, *tensors: Tensor | None) -> Slots:
-    operation, (values, walk) = parse(text), slots.values_and_walk(tensors)
-    launch.check_types(operation, values, walk)
-    results = [values[0].new_empty(shape) for shape in shapes.of_results(operation, values, walk)]
+    operation, (values, csr) = parse(text), slots.values_and_csr(tensors)
+    launch.check_types(operation, values, csr)
+    results = [values[0].new_empty(shape) for shape in shapes.of_results(operation, values, csr)]
     return slots.padded(results, MOST_RESULTS)
 
 

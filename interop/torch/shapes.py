@@ -12,12 +12,12 @@ from ...kernels.form.operation import Operation
 from . import private
 
 
-def of_results(operation: Operation, values: Sequence[Tensor], walk: Sequence[Tensor]) -> list[tuple[Any, ...]]:
-    """Also tells the tracer which lengths are equal, so that a gradient is seen to have its value's shape."""
+def of_results(operation: Operation, values: Sequence[Tensor], csr: Sequence[Tensor]) -> list[tuple[Any, ...]]:
+    """The shapes. This also tells the tracer which lengths are equal, as it must see that gradients fit values."""
     axes = values[0].ndim - 2
-    # The Operation broadcasts by asking whether a length is 1, which one that depends on data cannot answer.
-    batch = torch.broadcast_shapes(*(tensor.shape[:axes] for tensor in (*values, *walk)))  # type: ignore[no-untyped-call]
-    members = [value.shape[axes:] for value in values], [array.shape[axes:] for array in walk]
+    # torch broadcasts the batch axes: the Operation would test `length == 1`, which fails if that depends on data.
+    batch = torch.broadcast_shapes(*(tensor.shape[:axes] for tensor in (*values, *csr)))  # type: ignore[no-untyped-call]
+    members = [value.shape[axes:] for value in values], [array.shape[axes:] for array in csr]
     counts, form = operation.counts(*members), operation.form
     for name, shape in zip(form.inputs, members[0], strict=True):
         expect(name, shape, (counts[form[name].index], form[name].width))

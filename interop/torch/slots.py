@@ -1,6 +1,7 @@
 """Declares the two operators, and moves tensors in and out of their slots.
 
-Exported programs hold these names and schemas: a change needs a new version beside them.
+Exported programs hold these names and schemas, so they are frozen: a change needs a new version beside them.
+That includes the arguments' names. Those called `walk0` and so on are the CSR arrays.
 """
 
 from __future__ import annotations
@@ -43,12 +44,12 @@ def filled(slots: Sequence[Tensor | None]) -> list[Tensor]:
     return [tensor for tensor in slots if tensor is not None]
 
 
-def values_and_walk(slots: Sequence[Tensor | None]) -> tuple[list[Tensor], list[Tensor]]:
+def values_and_csr(slots: Sequence[Tensor | None]) -> tuple[list[Tensor], list[Tensor]]:
     return filled(slots[MOST_CSR_ARRAYS:]), filled(slots[:MOST_CSR_ARRAYS])
 
 
-def apply(text: str, values: Sequence[Tensor], walk: Sequence[Tensor]) -> list[Tensor]:
-    return filled(FORM(text, *padded(walk, MOST_CSR_ARRAYS), *values))
+def apply(text: str, values: Sequence[Tensor], csr: Sequence[Tensor]) -> list[Tensor]:
+    return filled(FORM(text, *padded(csr, MOST_CSR_ARRAYS), *values))
 
 
 def sort(owners: Sequence[str], indices: Sequence[Tensor], counts: Sequence[Any]) -> list[Tensor]:

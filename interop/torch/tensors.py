@@ -45,7 +45,7 @@ def zeros(shape: Sequence[Any], like: Tensor) -> Tensor:
 def symbolic(value: Any) -> bool:
     if not torch.compiler.is_dynamo_compiling():
         return isinstance(value, torch.SymInt)
-    # To traced code, a symbol passes for an int. This import loads SymPy, which eager calls should not wait for.
+    # Under torch.compile a symbol looks like an int. The import is here because it loads SymPy, which is slow.
     from torch.fx.experimental.symbolic_shapes import has_static_value
 
     return isinstance(value, (int, torch.SymInt)) and not has_static_value(value)
@@ -71,7 +71,7 @@ def same(first: Any, second: Any) -> bool:
 
 
 def _is_real(array: Tensor) -> bool:
-    """Whether no tracer is at work."""
+    """Whether it has real data, and `make_fx` is not recording."""
     tracer = sys.modules.get("torch.fx.experimental.proxy_tensor")
     return not (array.is_meta or private.is_fake(array) or (tracer and tracer.get_proxy_mode()))
 
@@ -87,7 +87,7 @@ def concrete(array: Tensor) -> bool:
 
 
 def _undifferentiated(array: Tensor) -> Tensor:
-    """torch.func.grad and jvp wrap every tensor, integers too, but hide no values."""
+    """Without the wrappers that torch.func.grad and jvp put on every tensor. Unlike vmap's, they hold real values."""
     while private.is_grad_wrapper(array):
         array = private.unwrapped(array)
     return array

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -13,15 +12,15 @@ from . import private
 
 def register(container: Container, adapter: Any) -> None:
     def flatten(instance: Any) -> tuple[list[Any], Any]:
-        # One that holds another library's arrays has no leaves, and passes through whole.
-        return (list(container.flatten(instance)), None) if container.opens(instance, adapter) else ([], instance)
+        leaves, context = container.split(adapter, instance)
+        return list(leaves), context
 
     def flatten_with_keys(instance: Any) -> tuple[list[tuple[Any, Any]], Any]:
-        leaves, whole = flatten(instance)
-        return list(zip(map(private.GetAttrKey, container.fields), leaves, strict=False)), whole
+        leaves, context = flatten(instance)
+        return list(zip(map(private.GetAttrKey, container.fields), leaves, strict=False)), context
 
-    def unflatten(leaves: Iterable[Any], whole: Any) -> Any:
-        return container.unflatten(adapter, tuple(leaves)) if whole is None else whole
+    def unflatten(leaves: Any, context: Any) -> Any:
+        return container.join(adapter, context, leaves)
 
     # A saved program holds its example inputs, and torch loads them with `weights_only`.
     torch.serialization.add_safe_globals([container.kind])
