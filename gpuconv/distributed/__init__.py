@@ -40,5 +40,5 @@ def exchange(x: Tensor, part: Part, *, group: ProcessGroup | None = None) -> Ten
     return result
 
 
-# Pickles then name the public path, and private modules stay free to move.
+# So that pickles name the public path, and the private modules stay free to move.
 Part.__module__ = __name__

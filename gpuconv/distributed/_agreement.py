@@ -1,7 +1,7 @@
-"""The few numbers that ranks compare before any rows travel.
+"""Checks that all ranks are making the same exchange, by comparing a small header before any rows are sent.
 
-A transport takes each rank's word for the sizes. Where they differ, gloo ends the process or leaves rows unwritten,
-and NCCL may hang.
+Backends do not check that ranks agree on sizes. If they differ, gloo ends the process or leaves rows unwritten, and
+NCCL may hang.
 """
 
 from __future__ import annotations
@@ -18,6 +18,7 @@ from ..interop import type_name
 from ._part import Part
 
 NO_CAUSE = -1
+"""The `cause` of an exchange that the user called, and that is no derivative of another."""
 
 _DTYPES = {zlib.crc32(str(kind).encode()): kind for kind in vars(torch).values() if isinstance(kind, torch.dtype)}
 _CODES = {kind: code for code, kind in _DTYPES.items()}
@@ -27,6 +28,7 @@ _numbers = itertools.count()
 
 class _Header(NamedTuple):
     refused: int
+    """Whether this rank's own arguments are wrong."""
     cause: int
     """Twice the number of the exchange that this one is a derivative of, plus one if this one is an adjoint."""
     number: int = 0
@@ -46,26 +48,26 @@ class _Header(NamedTuple):
 
 class Agreement(NamedTuple):
     number: int
-    """What all ranks call this exchange."""
+    """Identifies this exchange, and is the same on all ranks."""
     requires_grad: bool
-    """On any rank."""
+    """Whether x requires a gradient on any rank."""
 
 
 def agree(x: Any, part: Any, group: dist.ProcessGroup | None, cause: int) -> Agreement:
-    """Raises on every rank, or on none."""
+    """Compare headers with the other ranks. It raises on every rank, or on none."""
     rank, size = dist.get_rank(group), dist.get_world_size(group)
     if rank < 0:
         raise ValueError("group lacks this process; expected one in which it has a rank")
     devices = [pair.partition(":")[0] for pair in dist.get_backend_config(group).split(",")]
     refusal = _refusal(x, part, rank, size, devices) if cause == NO_CAUSE else None
     if refusal:
-        own = _Header(True, cause)
+        mine = _Header(True, cause)
     else:
         row = (*x.shape[1:], *[-1] * (_MOST_AXES - x.ndim))
         requires_grad = x.requires_grad and torch.is_grad_enabled()
-        own = _Header(False, cause, next(_numbers), part._route.fingerprint, requires_grad, _CODES[x.dtype], row)
+        mine = _Header(False, cause, next(_numbers), part._route.fingerprint, requires_grad, _CODES[x.dtype], row)
     movable = isinstance(x, Tensor) and x.device.type in devices
-    numbers = torch.tensor([*own[:-1], *own.row], dtype=torch.int64, device=x.device if movable else devices[0])
+    numbers = torch.tensor([*mine[:-1], *mine.row], dtype=torch.int64, device=x.device if movable else devices[0])
     # One reduction gives each field's greatest and least value, in a size that does not grow with the ranks.
     extremes = torch.stack([numbers, -numbers])
     dist.all_reduce(extremes, dist.ReduceOp.MAX, group)
@@ -84,24 +86,24 @@ def _header(numbers: list[int]) -> _Header:
 
 
 def _mismatch(headers: list[_Header], rank: int) -> Exception:
-    own = headers[rank]
+    mine = headers[rank]
     for other, header in enumerate(headers):
         if header.refused:
             return ValueError(
                 f"x or part is wrong on rank {other}, whose error says how; expected both to fit its rank"
             )
     for other, header in enumerate(headers):
-        if header.cause != own.cause:
+        if header.cause != mine.cause:
             return RuntimeError(
-                f"rank {other} is in {header.describe_step()}; expected {own.describe_step()}, as on rank {rank}: "
+                f"rank {other} is in {header.describe_step()}; expected {mine.describe_step()}, as on rank {rank}: "
                 "every rank has to make the same exchanges, and to differentiate the same ones"
             )
-        if header.fingerprint != own.fingerprint:
+        if header.fingerprint != mine.fingerprint:
             return ValueError(f"part on rank {other} is of another partition; expected the same as on rank {rank}")
-        if (header.dtype, header.row) != (own.dtype, own.row):
+        if (header.dtype, header.row) != (mine.dtype, mine.row):
             break
-    return (ValueError if header.dtype == own.dtype else TypeError)(
-        f"x has {header.describe_x()} on rank {other}; expected {own.describe_x()}, as on rank {rank}"
+    return (ValueError if header.dtype == mine.dtype else TypeError)(
+        f"x has {header.describe_x()} on rank {other}; expected {mine.describe_x()}, as on rank {rank}"
     )
 
 

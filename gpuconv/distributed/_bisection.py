@@ -1,4 +1,4 @@
-"""Assigns atoms to parts by cutting space in two, again and again."""
+"""Assigns atoms to parts by recursive coordinate bisection."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ def coordinates(positions: Floats, cell: Floats, periodic: list[bool]) -> Floats
     fractions: Floats = positions @ np.linalg.inv(basis)
     for axis in np.flatnonzero(periodic):
         wrapped = fractions[:, axis] % 1
-        # The ends of the axis are a cut too, so they go in its widest gap, such as the vacuum beside a slab.
+        # Wrapping around the cell separates atoms as a cut does, so wrap in the widest gap, such as a slab's vacuum.
         ordered = np.sort(wrapped)
         start = ordered[np.diff(ordered, prepend=ordered[-1] - 1).argmax()]
         fractions[:, axis] = wrapped + (wrapped < start)
@@ -47,7 +47,7 @@ def assign(places: Floats, senders: Indices, receivers: Indices, num_parts: int)
 
 
 def _beyond(keys: Floats, loads: Indices, share: float) -> NDArray[np.bool_]:
-    """The atoms past the key below which `share` of the load lies."""
+    """Marks the atoms that are left once, in order of their keys, enough are taken to carry `share` of the load."""
     order = np.argsort(keys, kind="stable")
     totals = np.cumsum(loads[order])
     beyond = np.empty(len(keys), bool)

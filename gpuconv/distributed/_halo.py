@@ -14,7 +14,9 @@ from ._agreement import NO_CAUSE, agree
 from ._part import Part
 
 
-class _Step(NamedTuple):
+class _Spec(NamedTuple):
+    """One exchange. The `adjoint` sends ghost rows back, and adds each to the row that it is a copy of."""
+
     part: Part
     group: dist.ProcessGroup | None
     adjoint: bool
@@ -24,59 +26,59 @@ class _Step(NamedTuple):
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def exchange(x: Tensor, part: Part, group: dist.ProcessGroup | None) -> Tensor:
     agreement = agree(x, part, group, NO_CAUSE)
-    # If the others are going to send this rank gradients, its backward pass has to come here too.
+    # If any rank needs gradients then all must take part in the backward pass, so give autograd a reason to visit.
     link = x.new_empty(0, requires_grad=True) if agreement.requires_grad and not x.requires_grad else None
-    return _recorded(_Step(part, group, False, agreement.number), x, link)
+    return _recorded(_Spec(part, group, False, agreement.number), x, link)
 
 
-def _recorded(step: _Step, x: Tensor, link: Tensor | None) -> Tensor:
-    result: Tensor = GpuconvExchange.apply(step, x, link)[0]  # type: ignore[no-untyped-call]
+def _recorded(spec: _Spec, x: Tensor, link: Tensor | None) -> Tensor:
+    result: Tensor = GpuconvExchange.apply(spec, x, link)[0]  # type: ignore[no-untyped-call]
     return result
 
 
 class GpuconvExchange(torch.autograd.Function):
-    """Its second result is an empty tensor that links a derivative to it.
+    """The exchange, with an empty tensor, the *link*, as a second result that its backward pass depends on.
 
-    A cotangent may be a constant on one rank alone, such as one with no edges. The link keeps that rank's next backward
-    pass from skipping an exchange that the others wait in.
+    A cotangent may be a constant on one rank alone, such as one with no edges. Without the link, that rank's double
+    backward would skip an exchange in which the other ranks wait for it.
     """
 
     @staticmethod
-    def forward(ctx: Any, step: _Step, x: Tensor, _: Tensor | None) -> tuple[Tensor, Tensor]:
-        ctx.step, link = step, x.new_empty(0)
+    def forward(ctx: Any, spec: _Spec, x: Tensor, _: Tensor | None) -> tuple[Tensor, Tensor]:
+        ctx.spec, link = spec, x.new_empty(0)
         ctx.save_for_backward(link)
-        return (_summed if step.adjoint else _extended)(x, step), link
+        return (_summed if spec.adjoint else _extended)(x, spec), link
 
     @staticmethod
     def backward(ctx: Any, cotangent: Tensor, _: Tensor) -> tuple[None, Tensor, None]:
-        # A checkpoint repeats the forward pass as this is read, so it has to come before the agreement.
+        # Under activation checkpointing, reading this repeats the forward exchange, so it must come before `agree`.
         (link,) = ctx.saved_tensors
-        return None, _derivative(ctx.step, not ctx.step.adjoint, cotangent, link), None
+        return None, _derivative(ctx.spec, not ctx.spec.adjoint, cotangent, link), None
 
     @staticmethod
     def jvp(ctx: Any, _: None, tangent: Tensor, __: Tensor | None) -> tuple[Tensor, Tensor]:
-        return _derivative(ctx.step, ctx.step.adjoint, tangent, None), tangent.new_empty(0)
+        return _derivative(ctx.spec, ctx.spec.adjoint, tangent, None), tangent.new_empty(0)
 
 
-def _derivative(of: _Step, adjoint: bool, x: Tensor, link: Tensor | None) -> Tensor:
+def _derivative(of: _Spec, adjoint: bool, x: Tensor, link: Tensor | None) -> Tensor:
     cause = 2 * of.number + adjoint
     return _recorded(of._replace(adjoint=adjoint, number=agree(x, of.part, of.group, cause).number), x, link)
 
 
-def _extended(x: Tensor, step: _Step) -> Tensor:
-    route = step.part._route
-    result = x.new_empty((step.part.graph.num_senders, *x.shape[1:]))
+def _extended(x: Tensor, spec: _Spec) -> Tensor:
+    route = spec.part._route
+    result = x.new_empty((spec.part.graph.num_senders, *x.shape[1:]))
     result[: len(x)] = x
     sent = result.index_select(0, torch.as_tensor(route.rows, device=x.device))
-    _swap(sent, route.sent, result[len(x) :], route.received, step)
+    _swap(sent, route.sent, result[len(x) :], route.received, spec)
     return result
 
 
-def _summed(x: Tensor, step: _Step) -> Tensor:
-    route, count = step.part._route, step.part.graph.num_nodes
+def _summed(x: Tensor, spec: _Spec) -> Tensor:
+    route, count = spec.part._route, spec.part.graph.num_nodes
     result, sent = (x.new_empty(rows.shape).copy_(rows) for rows in (x[:count], x[count:]))
     received = x.new_empty((len(route.rows), *x.shape[1:]))
-    _swap(sent, route.received, received, route.sent, step)
+    _swap(sent, route.received, received, route.sent, spec)
     rows = torch.as_tensor(route.rows, device=x.device)
     # No row occurs twice for one rank, so the order of each sum is that of the ranks, even on CUDA.
     start = 0
@@ -87,13 +89,13 @@ def _summed(x: Tensor, step: _Step) -> Tensor:
 
 
 def _swap(
-    sent: Tensor, to_each: Mapping[int, int], received: Tensor, from_each: Mapping[int, int], step: _Step
+    sent: Tensor, to_each: Mapping[int, int], received: Tensor, from_each: Mapping[int, int], spec: _Spec
 ) -> None:
     """Rows travel as bytes, so that no backend has to know their dtype."""
     size = math.prod(sent.shape[1:]) * sent.element_size()
     received, sent = (tensor.view(-1).view(torch.uint8) for tensor in (received, sent))
-    lengths = [0] * step.part.num_parts, [0] * step.part.num_parts
+    lengths = [0] * spec.part.num_parts, [0] * spec.part.num_parts
     for by_rank, counts in zip(lengths, (from_each, to_each), strict=True):
         for rank, rows in counts.items():
             by_rank[rank] = size * rows
-    dist.all_to_all_single(received, sent, *lengths, step.group)
+    dist.all_to_all_single(received, sent, *lengths, spec.group)

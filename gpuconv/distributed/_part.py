@@ -12,13 +12,15 @@ from .._graph.graph import Graph
 from ..interop import adopted, device_of, framework_of
 
 _FORMATS = (1, 2)
-"""The first has a count for every part in `sent` and `received`."""
+"""Of pickles. In format 1, `sent` and `received` are lists with a count for every part."""
 _ARRAYS = ("nodes", "ghosts", "edges", "senders", "receivers")
 
 Indices = NDArray[np.int64]
 
 
 class Route(NamedTuple):
+    """What a part sends and receives in an exchange."""
+
     fingerprint: int
     """Equal for the parts of one partition."""
     num_parts: int
@@ -27,7 +29,7 @@ class Route(NamedTuple):
     sent: dict[int, int]
     """How many of those go to each part that takes any, in ascending order of parts."""
     received: dict[int, int]
-    """How many ghosts each part owns that owns any."""
+    """How many of this part's ghosts come from each part that sends any."""
 
 
 class Part:

@@ -91,7 +91,7 @@ def _owners(assignment: Any, count: int, num_parts: int) -> Indices:
 
 
 def _grouped(keys: NDArray[Any], count: int) -> list[Indices]:
-    """Where each of `count` keys occurs, in ascending order."""
+    """For each key below `count`, the positions at which it occurs, in ascending order."""
     # NumPy's stable sort of 16-bit keys takes linear time.
     order = np.argsort(keys.astype(np.uint16), kind="stable")
     return np.split(order, np.cumsum(np.bincount(keys, minlength=count))[:-1])

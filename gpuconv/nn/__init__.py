@@ -1,4 +1,4 @@
-"""torch modules. Importing this also registers the operators that exported programs call."""
+"""gpuconv's operations as torch modules. Importing this also registers the operators that exported programs call."""
 
 from ..interop import named_framework
 from ._contraction import SymmetricContraction
@@ -9,5 +9,5 @@ __all__ = ["SymmetricContraction", "TensorProduct", "TensorProductConv"]
 
 named_framework("torch")
 
-# Pickles then name the public path, and private modules stay free to move.
+# So that pickles name the public path, and the private modules stay free to move.
 SymmetricContraction.__module__ = TensorProduct.__module__ = TensorProductConv.__module__ = __name__

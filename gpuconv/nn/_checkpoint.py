@@ -1,4 +1,4 @@
-"""The constant tables that an e3nn TensorProduct keeps in its state dict."""
+"""Writes and reads the Clebsch-Gordan tables that an e3nn TensorProduct keeps in its state dict."""
 
 from __future__ import annotations
 
@@ -15,19 +15,22 @@ from ..interop import type_name
 
 Degrees = tuple[int, int, int]
 
-# A float64 checkpoint may have been built in float32.
-_SNAP = 1e-6
+# Tables are compared no more finely than this, as a float64 checkpoint may have been built in float32.
+_LEAST_ROUNDING = 1e-6
 
 
 class Tables(NamedTuple):
-    """Which tables e3nn's generated code would hold. For the other paths it uses a formula, whose sign is ours."""
+    """Says which tables e3nn's generated code would hold, given its three flags for generating code.
+
+    Paths with no table use a closed formula in e3nn, whose sign agrees with gpuconv's coefficients.
+    """
 
     left_right: bool
     right: bool
     specialized: bool
 
     def keys_of(self, tp: TensorProduct, path: Instruction) -> list[str]:
-        """The keys of the coefficients that a path reads."""
+        """The state-dict keys of the tables that a path reads."""
         if 0 in path_shape(tp, path):
             return []
         triple, mode = degrees(tp, path), path.connection_mode
@@ -45,7 +48,7 @@ class Tables(NamedTuple):
         return {key: degrees(tp, path) for path in tp.instructions for key in self.keys_of(tp, path)}
 
     def pairs(self, tp: TensorProduct) -> dict[str, Tensor]:
-        """The channels u < v, for the modes that take only those."""
+        """By state-dict key, the indices of the pairs of channels u < v, for the modes that take only those."""
         paths = [path for path in tp.instructions if "<" in path.connection_mode and 0 not in path_shape(tp, path)]
         counts = [tp.irreps_in1[path.i_in1].mul for path in paths if self.left_right]
         return {
@@ -72,14 +75,14 @@ def table(triple: Degrees) -> Tensor:
 
 
 def factor(key: str, stored: Any, triple: Degrees) -> float:
-    """A stored table over ours. It is exactly 1 or -1 where that is within the table's rounding."""
+    """The ratio of a stored table to gpuconv's. Within the table's rounding of 1 or -1, it is exactly that."""
     ours = table(triple)
     if not isinstance(stored, Tensor) or not stored.is_floating_point() or stored.is_meta:
         came = f"{stored.dtype} on {stored.device}" if isinstance(stored, Tensor) else f"a {type_name(stored)}"
         raise ValueError(f"{key} is {came}; expected a floating-point tensor with values")
     if stored.shape != ours.shape:
         raise ValueError(f"{key} has shape {tuple(stored.shape)}; expected {tuple(ours.shape)}")
-    theirs, rounding = stored.detach().to(ours), max(_SNAP, torch.finfo(stored.dtype).eps)
+    theirs, rounding = stored.detach().to(ours), max(_LEAST_ROUNDING, torch.finfo(stored.dtype).eps)
     ratio = float((theirs * ours).sum())
     if not (residual := float((theirs - ratio * ours).norm())) <= rounding * abs(ratio):
         raise ValueError(

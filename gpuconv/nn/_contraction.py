@@ -42,20 +42,20 @@ class SymmetricContraction(Versioned):
         options: Options | None = None,
     ) -> None:
         self._start(None, options)
-        own = self.contraction = _contraction.SymmetricContraction(irreps_in, irreps_out, correlation)
-        self.irreps_in, self.irreps_out = own.irreps_in, own.irreps_out
+        built = self.contraction = _contraction.SymmetricContraction(irreps_in, irreps_out, correlation)
+        self.irreps_in, self.irreps_out = built.irreps_in, built.irreps_out
         count = integer("num_species", num_species, 1, MAX_COUNT)
-        blocks = [torch.randn(count, paths, own.channels) / max(paths, 1) for paths in own.path_counts]
+        blocks = [torch.randn(count, paths, built.channels) / max(paths, 1) for paths in built.path_counts]
         self.weight = torch.nn.Parameter(torch.cat(blocks, dim=1))
 
     def _start(self, plain: Any, options: Options | None) -> None:
         super().__init__()
         self.options = None if options is None else instance("options", options, Options)
-        # In a tuple, it is no child, and so adds no keys to the state dict.
+        # MACE's module, if there is one. The tuple keeps torch from making it a child, with keys in the state dict.
         self._plain = () if plain is None else (plain,)
-        self._hook = self._watch()
+        self._hook = self._add_load_hook()
 
-    def _watch(self) -> int:
+    def _add_load_hook(self) -> int:
         handle = self.register_load_state_dict_post_hook(_after_load)  # type: ignore[no-untyped-call]
         return int(handle.id)
 
@@ -95,7 +95,7 @@ class SymmetricContraction(Versioned):
 
     def _read_basis(self) -> None:
         # MACE takes the channels from x, whatever the multiplicities of its outputs.
-        outputs = [f"{self.irreps_in[0].mul}x{term.ir}" for term in self.irreps_out]
+        outputs = [f"{self.irreps_in[0].mul}x{entry.ir}" for entry in self.irreps_out]
         self.contraction = _contraction.SymmetricContraction(
             self.irreps_in, outputs, self.contractions[0].correlation, basis=self._matrices()
         )
@@ -105,7 +105,7 @@ class SymmetricContraction(Versioned):
         """x is (nodes, channels, components). `node_attrs` is one-hot, (nodes, num_species), or each node's species.
 
         A row of zeros gives zeros. Any other row that is not one-hot raises on the CPU. On CUDA or under a trace,
-        where that cannot be checked, its result is NaN. So is the gradient by `node_attrs`.
+        where that cannot be checked, its result is NaN. The gradient by `node_attrs` is always NaN.
         """
         for name, tensor in (("x", x), ("node_attrs", node_attrs)):
             if not isinstance(tensor, Tensor):
@@ -138,11 +138,11 @@ class SymmetricContraction(Versioned):
         species = (present * torch.arange(1, count + 1, device=node_attrs.device)).sum(dim=1) - 1
         result: Tensor = self.contraction(x, weights, species, check=False, options=self.options)
         if node_attrs.requires_grad:
-            # MACE asks for this gradient and never uses it. It takes every species' polynomial at every node, and
-            # leaving it out would be silently wrong. The factor is exactly 1, and its gradient is NaN.
+            # MACE asks for this gradient and never uses it. Computing it would take every species' polynomial at every
+            # node, and zero would be silently wrong. So it is NaN, by way of a factor whose value is exactly 1.
             zeros = (node_attrs - node_attrs.detach()).sum(dim=1, keepdim=True)
             result = result * (1 + 0 * zeros.sqrt()).to(result.dtype)
-        # A product, so that the gradients are NaN too.
+        # Bad rows are multiplied by NaN rather than replaced with it, so that their gradients are NaN too.
         return result if checked else result * torch.where(wrong, torch.nan, 1.0).to(result.dtype)[:, None]
 
     def extra_repr(self) -> str:
@@ -151,7 +151,7 @@ class SymmetricContraction(Versioned):
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         before = [matrix.dtype for matrix in self._matrices()]
         super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
-        # A cast may round the basis, and a checkpoint of this module would then hold the rounded one.
+        # A cast may round the U matrices. Read them again, to compute what a checkpoint of this module would.
         if before != [matrix.dtype for matrix in self._matrices()]:
             _after_load(self, None)
         return self
@@ -168,7 +168,7 @@ class SymmetricContraction(Versioned):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        self._hook = self._watch()
+        self._hook = self._add_load_hook()
         if self._plain:
             self._read = Watch(self._matrices())
 

@@ -49,7 +49,7 @@ class TensorProduct(Versioned):
     weight: Tensor
     output_mask: Tensor
 
-    @uncompiled  # Not `untraced`, whose wrappers would hide the caller from the warning.
+    @uncompiled  # Not `untraced`, whose wrapper would make the warning's `stacklevel` miss the caller.
     def __init__(
         self,
         irreps_in1: object,
@@ -101,13 +101,14 @@ class TensorProduct(Versioned):
         else:
             self.register_buffer("weight", torch.empty(0))
         reached = {path.i_out for path in self.instructions if path.path_weight and 0 not in path.path_shape}
-        mask = [float(at in reached) for at, term in enumerate(self.irreps_out) for _ in range(term.dim)]
+        mask = [float(at in reached) for at, entry in enumerate(self.irreps_out) for _ in range(entry.dim)]
         self.register_buffer("output_mask", torch.tensor(mask))
 
     def _derive(self) -> None:
-        """Set `_DERIVED`, from the arguments and from the factors on a checkpoint's coefficients."""
+        """Set the attributes in `_DERIVED`, from the arguments and from the factors on a checkpoint's coefficients."""
         plain = tensor_product.TensorProduct(**self._arguments)
         factors = _checkpoint.path_factors(_checkpoint.Tables(*self._tables), plain, self._factors)
+        # A path's scale is the signed square root of its weight, so a factor on it is squared here, keeping its sign.
         paths = [
             path._replace(path_weight=path.path_weight * factor * abs(factor))
             for path, factor in zip(plain.instructions, factors, strict=True)
@@ -213,11 +214,11 @@ class TensorProduct(Versioned):
     ) -> None:
         tables, factors = _checkpoint.Tables(*self._tables), dict(self._factors)
         triples = tables.coefficients(self.tp)
-        own = [prefix + key for key in (*triples, *tables.pairs(self.tp))]
-        rest = {key: value for key, value in state_dict.items() if key not in own}
+        keys = [prefix + key for key in (*triples, *tables.pairs(self.tp))]
+        rest = {key: value for key, value in state_dict.items() if key not in keys}
         super()._load_from_state_dict(rest, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs)
-        missing_keys += [key for key in own if strict and key not in state_dict]
-        # In reverse, so that the table of `forward` has the last word over that of `right`.
+        missing_keys += [key for key in keys if strict and key not in state_dict]
+        # In reverse, so that where `forward` ("left_right") and `right` both have a table, the former's wins.
         for key in sorted(triples, reverse=True):
             if prefix + key in state_dict:
                 try:

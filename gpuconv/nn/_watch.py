@@ -19,7 +19,10 @@ _TOLD: WeakKeyDictionary[Module, set[str]] = WeakKeyDictionary()
 
 
 class Watch:
-    """Compares values, because an edit through `.data` or NumPy, or in inference mode, leaves no other trace."""
+    """Tells whether some tensors have changed.
+
+    It compares values, because an edit through `.data` or NumPy, or in inference mode, leaves no other trace.
+    """
 
     def __init__(self, tensors: Sequence[Tensor]) -> None:
         with private.no_transforms():
@@ -33,7 +36,7 @@ class Watch:
         with private.no_transforms():
             if any(old.is_meta or new.shape != old.shape for new, old in zip(tensors, self._values, strict=True)):
                 return True
-            # They follow a cast or a move once, not on every call.
+            # The converted copies are kept, so that after a cast or a move only one call pays for converting.
             self._values = olds = [old.to(new) for new, old in zip(tensors, self._values, strict=True)]
             if tensors[0].is_cpu:
                 return not all(map(_equal, tensors, olds))
@@ -53,7 +56,7 @@ def hooked(module: Module) -> bool:
 
 
 def intercepted(module: Module) -> bool:
-    """Whether code of the user's sees its arguments or its result, which therefore have to be the plain ones."""
+    """Whether a hook or a patched `forward` sees its arguments and result, which then must be the stock model's."""
     return hooked(module) or "forward" in module.__dict__
 
 
