@@ -1,4 +1,4 @@
-"""Everything that needs a GPU, in one short visit and into one JSON file.
+"""Runs every check and timing that needs a GPU, within a time limit, and writes the results to one JSON file.
 
 Each step is a process with a time limit, and the file is rewritten after each, so that a crash or a
 hang in one loses nothing of the others.
@@ -27,11 +27,11 @@ from gpuconv._bench.peers import PEERS
 from gpuconv._bench.process import environment, python
 
 from . import gpu_verdict
-from .gpu_steps import Settings
+from .gpu_steps import StepRequest
 
 ROOT = Path(__file__).resolve().parent.parent
 ANSWER = "{answer}"
-"""In a command, the file for its results."""
+"""In a step's command, this stands for the file to which it writes its results."""
 
 _PROBLEMS = ("mace-large", "sevennet-0", "sevennet-l3i5", "nequip")
 _RIVALS = ("openequivariance-deterministic", "openequivariance", "cuequivariance-torch")
@@ -43,19 +43,19 @@ class Step(NamedTuple):
     name: str
     command: Sequence[str]
     share: float
-    """The most that it may take of the whole time."""
+    """The largest fraction of --seconds that it may take."""
     missing: str | None = None
     """Why it cannot run here."""
     open_ended: bool = False
-    """It is no failure if time runs out, once there is a result."""
+    """Whether it may run out of time without failing, once it has one result."""
 
 
-def stages(device: str, problems: Sequence[str], atoms: int, rehearsal: bool) -> list[list[Step]]:
-    """The most telling come first. The steps of one stage run side by side, and those that are timed run alone."""
+def groups(device: str, problems: Sequence[str], atoms: int, rehearsal: bool) -> list[list[Step]]:
+    """The steps, most important first. Those of a group run at the same time, so each timed one is a group alone."""
 
     def step(name: str, share: float, missing: str | None = None, **changes: Any) -> Step:
-        settings = Settings(name.split()[0], device, problems[0], atoms, rehearsal)._replace(**changes)
-        return Step(name, python("tools.gpu_steps", json.dumps(settings), ANSWER), share, missing)
+        request = StepRequest(name.split()[0], device, problems[0], atoms, rehearsal)._replace(**changes)
+        return Step(name, python("tools.gpu_steps", json.dumps(request), ANSWER), share, missing)
 
     def absent(*packages: str) -> str | None:
         return next((f"{name} is not installed" for name in packages if not find_spec(name)), None)
@@ -138,7 +138,7 @@ def _stop(process: subprocess.Popen[bytes]) -> None:
 
 
 def _outcome(step: Step, code: int | None, answer: Path, log: Path) -> dict[str, Any]:
-    """`code` is None if it was stopped."""
+    """A step's entry in the report. The exit `code` is None if the step was stopped."""
     lines = answer.read_text().split("\n")[:-1] if answer.exists() else []
     # An infinite error becomes a string, as JSON has no such number.
     results = dict(json.loads(line, parse_constant=str) for line in lines)
@@ -181,8 +181,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     seconds, deadline = arguments.seconds, time.monotonic() + arguments.seconds
     problems = ("tiny",) if arguments.rehearse else _PROBLEMS
     atoms = (8 if arguments.rehearse else gpu_verdict.ATOMS) if arguments.atoms is None else arguments.atoms
-    planned = stages(arguments.device, problems, atoms, arguments.rehearse)
-    names, only = [step.name for stage in planned for step in stage], tuple(arguments.only or [""])
+    planned = groups(arguments.device, problems, atoms, arguments.rehearse)
+    names, only = [step.name for group in planned for step in group], tuple(arguments.only or [""])
     output = arguments.output / "gpu-check.json" if arguments.output.is_dir() else arguments.output
     steps: dict[str, Any] = {}
     report = {"version": __version__, "commit": _commit(), "device": None, "atoms": atoms}
@@ -209,8 +209,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     # A cache of its own, so that the defaults are measured and not a stored tuning.
     with tempfile.TemporaryDirectory() as cache:
         variables = environment(1) | {"GPUCONV_CACHE_DIR": cache}
-        for stage in planned:
-            chosen = [step for step in stage if step.name.startswith((*only, "device"))]
+        for group in planned:
+            chosen = [step for step in group if step.name.startswith((*only, "device"))]
             with contextlib.closing(run(chosen, seconds, deadline, variables)) as outcomes:
                 for name, outcome in outcomes:
                     steps[name] = outcome

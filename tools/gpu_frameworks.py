@@ -24,7 +24,7 @@ _DELAY_CYCLES = 100_000_000
 
 
 def _judged(case: Case, results: Sequence[Any]) -> dict[str, Any]:
-    """Takes z, dx, dy and dw."""
+    """Compares `results`, which are z, dx, dy and dw, with the reference."""
     arrays = (result.detach().cpu() if hasattr(result, "detach") else result for result in results)
     rows = case.reference.rows
     error = case.reference.error({n: np.asarray(array)[rows[n]] for n, array in zip("zxyw", arrays, strict=True)})
@@ -40,7 +40,7 @@ def _tensors(case: Case, place: str) -> list[Any]:
 
 
 def _convolution(case: Case) -> Callable[..., Any]:
-    """It sorts the edges too, so that the sort is on the stream, and in the trace or the capture."""
+    """A convolution that builds its own Graph, so that the sort too is tested on the stream, traced or captured."""
     tp, nodes = case.tp, case.nodes
 
     def convolve(x: Any, y: Any, w: Any, senders: Any, receivers: Any) -> Any:
@@ -62,7 +62,7 @@ def _fill(tensors: Sequence[Any], values: Sequence[Any]) -> None:
 
 
 def _on_a_stream(case: Case, place: str) -> dict[str, Any]:
-    """The inputs are written late, on a side stream."""
+    """Writes the inputs on a side stream after a delay, so that a kernel on any other stream would read zeros."""
     torch, values, convolve = framework("torch", place), _tensors(case, place), _convolution(case)
     streams, tensors = torch.get_device_module(place), [torch.zeros_like(value) for value in values]
     _with_gradients(convolve, *tensors)  # Compiling would outlast the delay.

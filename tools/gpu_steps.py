@@ -1,4 +1,4 @@
-"""What the steps of `gpu_check` do, each in a process of its own: `python -m tools.gpu_steps SETTINGS ANSWER`.
+"""What the steps of `gpu_check` do, each in a process of its own: `python -m tools.gpu_steps REQUEST ANSWER`.
 
 A step yields named results, each with a status. They are written as they come, so one that is stopped keeps them.
 """
@@ -28,7 +28,7 @@ from . import gpu_frameworks
 Results = Iterator[tuple[str, dict[str, Any]]]
 
 
-class Settings(NamedTuple):
+class StepRequest(NamedTuple):
     step: str
     device: str
     problem: str
@@ -50,9 +50,9 @@ class Settings(NamedTuple):
         return "cpu" if self.rehearsal else self.device
 
 
-def _device(settings: Settings) -> Results:
+def _device(request: StepRequest) -> Results:
     try:
-        device = named_device(settings.device)
+        device = named_device(request.device)
     except RuntimeError as error:
         yield "device", {"status": "failed", "reason": str(error)}
         return
@@ -60,57 +60,57 @@ def _device(settings: Settings) -> Results:
     yield "device", {"status": "ok", "name": device.name, "compiler": device.runtime.compiler(), "versions": versions}
 
 
-def _check(settings: Settings) -> Results:
-    for outcome in islice(check(named_device(settings.device)), 1 if settings.rehearsal else None):
+def _check(request: StepRequest) -> Results:
+    for outcome in islice(check(named_device(request.device)), 1 if request.rehearsal else None):
         yield f"{outcome.name}, {outcome.dtype}", {"status": "ok" if outcome.passed else "wrong", **asdict(outcome)}
 
 
-def _measured(contender: str, settings: Settings, device: str) -> dict[str, Any]:
-    return worker.measure(worker.Task(contender, settings.case, None, device, 1, settings.budget))
+def _measured(contender: str, request: StepRequest, device: str) -> dict[str, Any]:
+    return worker.measure(worker.Task(contender, request.case, None, device, 1, request.budget))
 
 
-def _bench(settings: Settings) -> Results:
-    found = {worker.OWN: _measured(worker.OWN, settings, settings.device)}
+def _bench(request: StepRequest) -> Results:
+    found = {worker.OWN: _measured(worker.OWN, request, request.device)}
     ratios(found)
     yield from found.items()
 
 
-def _peer(settings: Settings) -> Results:
-    yield settings.peer, _measured(settings.peer, settings, settings.place)
+def _peer(request: StepRequest) -> Results:
+    yield request.peer, _measured(request.peer, request, request.place)
 
 
-def _radial(settings: Settings) -> Results:
-    with (device := named_device(settings.device)).active():
-        rows = radial.kinds(settings.case, device, 1, settings.budget, whole=False)
+def _radial(request: StepRequest) -> Results:
+    with (device := named_device(request.device)).active():
+        rows = radial.kinds(request.case, device, 1, request.budget, whole=False)
     for name, row in rows.items():
         yield name, {"status": "missing", "reason": row} if isinstance(row, str) else {"status": "ok", **row}
 
 
-def _contraction(settings: Settings) -> Results:
-    with (device := named_device(settings.device)).active():
-        rows = contraction.passes(settings.case, device, 1, settings.budget, 2 if settings.rehearsal else 3)
+def _contraction(request: StepRequest) -> Results:
+    with (device := named_device(request.device)).active():
+        rows = contraction.passes(request.case, device, 1, request.budget, 2 if request.rehearsal else 3)
     yield "contraction", {"status": "ok", **rows}
 
 
-def _tune(settings: Settings) -> Results:
+def _tune(request: StepRequest) -> Results:
     """The trials of `gpuconv tune`. Nothing is stored."""
-    search = Search(named_device(settings.device), settings.case, settings.budget / 4)
-    for trial in search.trials(tuned.CANDIDATES[search.model.kind][: 1 if settings.rehearsal else None]):
+    search = Search(named_device(request.device), request.case, request.budget / 4)
+    for trial in search.trials(tuned.CANDIDATES[search.model.kind][: 1 if request.rehearsal else None]):
         status = trial.verdict if trial.verdict in ("wrong", "failed") else "ok"
         yield tuned.spelled(trial.changes), {"status": status, **asdict(trial)}
 
 
-def _framework(settings: Settings) -> Results:
-    case, checks = settings.case, gpu_frameworks.CHECKS[settings.step]
+def _framework(request: StepRequest) -> Results:
+    case, checks = request.case, gpu_frameworks.CHECKS[request.step]
 
     def one(name: str) -> Results:
-        yield name, checks[name](case, settings.place)
+        yield name, checks[name](case, request.place)
 
     for name in checks:
         yield from _surviving(name, one(name))
 
 
-_STEPS: dict[str, Callable[[Settings], Results]] = {
+_STEPS: dict[str, Callable[[StepRequest], Results]] = {
     "device": _device,
     "check": _check,
     "bench": _bench,
@@ -133,7 +133,7 @@ def _surviving(name: str, results: Results) -> Results:
 
 
 if __name__ == "__main__":
-    _settings = Settings(*json.loads(sys.argv[1]))
+    _request = StepRequest(*json.loads(sys.argv[1]))
     with open(sys.argv[2], "w") as _answer:
-        for _result in _surviving("step", _STEPS[_settings.step](_settings)):
+        for _result in _surviving("step", _STEPS[_request.step](_request)):
             print(json.dumps(_result), file=_answer, flush=True)

@@ -10,12 +10,13 @@ _OVER_FLOOR = {"forward": 1.3, "backward": 1.8}
 
 
 def _right(steps: Mapping[str, Any], step: str, name: str) -> dict[str, Any]:
+    """A step's named result, or {} if it is absent or wrong."""
     found: dict[str, Any] = steps.get(step, {}).get("results", {}).get(name, {})
     return found if found.get("status") == "ok" else {}
 
 
 def targets(steps: Mapping[str, Any], problems: Sequence[str], judged: bool) -> list[dict[str, Any]]:
-    """They are `judged` only on a GPU, at `ATOMS` atoms."""
+    """Each target's ratio and verdict. The caller sets `judged` only on a real GPU, at `ATOMS` atoms."""
 
     def target(name: str, ratio: float | None, most: float) -> dict[str, Any]:
         verdict = (
@@ -32,7 +33,7 @@ def targets(steps: Mapping[str, Any], problems: Sequence[str], judged: bool) -> 
 
 
 def speedups(steps: Mapping[str, Any], problem: str, peers: Sequence[str]) -> dict[str, dict[str, float]]:
-    """Over each peer that was right, forward and with the backward pass."""
+    """The speed-up over each peer that was right, forward and with the backward pass."""
     ours, theirs = _right(steps, f"bench {problem}", "gpuconv"), {p: _right(steps, f"peer {p}", p) for p in peers}
     return {p: {n: one[n] / ours[n] for n in ("forward", "both")} for p, one in theirs.items() if one and ours}
 

@@ -22,7 +22,7 @@ from gpuconv.kernels.cuda.nvrtc import build
 
 
 def inner_loops(source: str, target: str) -> list[Counter[str]]:
-    """The opcodes of each loop that holds no other. Those that move a vector end in its bits."""
+    """Counts of the opcodes in each innermost loop. A vector load or store has its width as a suffix, as in LDG.128."""
     (program,) = (file.locate() for file in files("nvidia-cuda-nvdisasm") or () if file.stem == "nvdisasm")
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "kernel.cubin").write_bytes(build(importlib.import_module("cupy"), source, target)[0])

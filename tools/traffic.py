@@ -20,7 +20,7 @@ import numpy as np
 ROOT = Path(__file__).resolve().parent.parent
 L1_BYTES = "HOSTCUDA_L1_BYTES"
 CUTOFF = 6.0
-"""The benchmark's, in angstroms."""
+"""The benchmark's cutoff, in angstroms."""
 
 
 def parse() -> argparse.Namespace:
@@ -38,7 +38,7 @@ def parse() -> argparse.Namespace:
 
 
 def radial_network(entry: dict[str, Any]) -> tuple[Callable[[Any], Any], Any]:
-    """A random one, as smooth as a model's: its hidden layer as a function of lengths, and its last matrix."""
+    """A random network, as smooth as a model's: its hidden layer as a function of lengths, and its last matrix."""
     random, width = np.random.default_rng(1), entry.get("radial_hidden") or 64
     first, last = random.standard_normal((8, width)), random.standard_normal((width, entry["weight_numel"]))
 

@@ -1,1 +1,5 @@
-"""Private: the benchmark behind `gpuconv bench`."""
+"""Private: the benchmark behind `gpuconv bench`.
+
+A *problem* is a model's tensor product, and a *case* is a problem on a structure. The *contenders* that are timed on a
+case are gpuconv and its *peers*, which are other libraries. A *study* times variants of gpuconv against each other.
+"""

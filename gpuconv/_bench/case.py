@@ -24,14 +24,14 @@ class Case:
     neighbours: Neighbours
     dtype: str
     channels: int | None = None
-    """In place of the problem's own multiplicities of x and z."""
+    """If given, it replaces every multiplicity of x and z."""
 
     @cached_property
     def tp(self) -> TensorProduct:
         tp = problem(self.problem)
         if self.channels is None:
             return tp
-        in1, out = ([(self.channels, term.ir) for term in irreps] for irreps in (tp.irreps_in1, tp.irreps_out))
+        in1, out = ([(self.channels, entry.ir) for entry in irreps] for irreps in (tp.irreps_in1, tp.irreps_out))
         return TensorProduct(in1, tp.irreps_in2, out, tp.instructions, shared_weights=tp.shared_weights)
 
     @property

@@ -20,9 +20,9 @@ _STEP = 1e-30
 
 
 def passes(case: Case, device: Device, threads: int, budget: float, correlation: int = 3) -> Rows:
-    """As after the problem's layer in MACE: from its channels of each harmonic to scalars and vectors."""
+    """Time both passes of the contraction that would follow the problem's layer in MACE, to scalars and vectors."""
     channels = case.tp.irreps_in1[0].mul
-    inputs = [(channels, term.ir) for term in case.tp.irreps_in2]
+    inputs = [(channels, entry.ir) for entry in case.tp.irreps_in2]
     contraction = SymmetricContraction(inputs, inputs[:2], correlation)
     random, options = np.random.default_rng(0), Options(threads=threads)
     shapes = (
@@ -55,16 +55,16 @@ def passes(case: Case, device: Device, threads: int, budget: float, correlation:
 
 
 def _expected(contraction: SymmetricContraction, x: Any, w: Any, dz: Any) -> tuple[NDArray[Any], ...]:
-    """z, dx and dw of nodes of one species, from the dense U matrices. An imaginary step gives the slopes by x."""
+    """z, dx and dw of nodes of one species, from the dense U matrices. dx is by complex-step differentiation."""
     stepped = x + 1j * _STEP * np.eye(x.shape[-1])[:, None, None]
     basis, weights = iter(contraction.basis()), iter(np.split(w, np.cumsum(contraction.path_counts)[:-1]))
     z, dx, dw, start = [], np.zeros(x.shape), [], 0
-    for term in contraction.irreps_out:
-        seed, start = dz[:, start : start + term.dim].reshape(len(x), term.mul, -1), start + term.dim
+    for entry in contraction.irreps_out:
+        seed, start = dz[:, start : start + entry.dim].reshape(len(x), entry.mul, -1), start + entry.dim
         total = np.zeros((len(stepped), *seed.shape), complex)
         for order in range(contraction.correlation, 0, -1):
             matrix = next(basis)
-            matrix = matrix.reshape(term.ir.dim, *matrix.shape[-order - 1 :])
+            matrix = matrix.reshape(entry.ir.dim, *matrix.shape[-order - 1 :])
             paths = np.zeros((*total.shape, matrix.shape[-1]), complex)
             for component, *factors, path in np.argwhere(matrix):
                 paths[..., component, path] += matrix[component, *factors, path] * stepped[..., factors].prod(-1)

@@ -1,4 +1,4 @@
-"""Reads a structure file with ASE, as people really save it."""
+"""Reads a structure file with ASE, whatever its line endings or byte-order mark, and words ASE's errors plainly."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import textwrap
 from pathlib import Path
 from typing import Any
 
-# Text, though ASE opens these as bytes or by name.
+# These formats are text, though ASE opens them as bytes or by name.
 _ALSO_TEXT = {"cif", "aims", "dftb", "res", "rmc6f", "struct", "dmol-arc", "dmol-car", "dmol-incoor"}
 _LAYOUTS = {
     "extxyz": "the number of atoms on the first line, a comment line, then a line such as 'Si 0.0 1.36 1.36' for each",
@@ -19,7 +19,7 @@ _LAYOUTS = {
 
 
 def last_structure(path: Path) -> Any:
-    """ASE's Atoms."""
+    """The last structure in the file, as ASE's Atoms."""
     try:
         formats = importlib.import_module("ase.io.formats")
     except ImportError as error:
@@ -53,7 +53,7 @@ def _read(formats: Any, kind: Any, name: str) -> Any:
     options = {"format": kind.name, "do_not_split_by_at_sign": True}
     if kind.name not in _ALSO_TEXT and (kind.isbinary or not kind.acceptsfd):
         return formats.read(name, **options)
-    # This drops a byte-order mark and takes any line ending. Only comments have letters that are not ASCII.
+    # This drops a byte-order mark and takes any line ending. Bytes that are not UTF-8 occur only in comments.
     with io.TextIOWrapper(formats.open_with_compression(name, "rb"), "utf-8-sig", "replace") as text:
         if "\0" in text.read(4):
             raise UnicodeError("which holds NUL bytes, as UTF-16 does")

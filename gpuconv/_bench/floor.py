@@ -45,7 +45,9 @@ class Floor:
         xp, self._size = device.namespace, w.size * w.itemsize
         target = device.empty(w.shape, w.dtype)
         arithmetic, self._multiply_adds = (
-            _kernel(device, w.dtype) if isinstance(device, CupyDevice) else _matrix_product(w.dtype)
+            _kernel(device, w.dtype)
+            if isinstance(device, CupyDevice)
+            else matrix_product(device, w.dtype, _MATRIX_SIZE)
         )
 
         def on_threads(work: Callable[[slice], Any]) -> Job:
@@ -75,15 +77,15 @@ class Floor:
         }
 
 
-def _matrix_product(dtype: Any) -> tuple[Job, int]:
-    """A job, and its multiply-adds."""
-    left = np.random.default_rng(0).standard_normal((_MATRIX_SIZE,) * 2).astype(dtype)
+def matrix_product(device: Device, dtype: Any, size: int) -> tuple[Job, int]:
+    """A job that multiplies two square matrices with the array library's BLAS, and its number of multiply-adds."""
+    left = device.from_host(np.random.default_rng(0).standard_normal((size, size)).astype(dtype))
     right, product = left.copy(), left.copy()
-    return lambda: np.matmul(left, right, out=product), _MATRIX_SIZE**3
+    return lambda: (device.namespace.matmul(left, right, out=product), device.synchronize()), size**3
 
 
 def _kernel(device: CupyDevice, dtype: Any) -> tuple[Job, int]:
-    """The same on CUDA, where a matrix product would need cuBLAS, which the extras do not install."""
+    """A kernel of nothing but multiply-adds, and their number. A matrix product would need the optional cuBLAS."""
     cupy, driver = device.namespace, device.driver
     source = _KERNEL.format(real="float" if dtype == np.float32 else "double", chains=_CHAINS)
     code = nvrtc.build(cupy, source, nvrtc.target(cupy, driver.architecture()))[0]

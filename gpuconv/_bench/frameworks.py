@@ -29,7 +29,7 @@ class _Harness(NamedTuple):
     step: meters.Job
     rows_on_host: Callable[[Any, NDArray[Any]], NDArray[Any]]
     peak: Callable[[str], int]
-    """On CUDA, of "both" or of "step"."""
+    """The peak CUDA memory of the job that it is given the name of: "both" or "step"."""
 
 
 def measure(peer: Peer, case: Case, device: str, threads: int, budget: float, training: bool) -> dict[str, Any]:

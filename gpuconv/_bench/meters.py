@@ -12,11 +12,14 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
+from .. import workspace
+from ..interop.device import Device
 from .reference import TOLERANCES
 
 Job = Callable[[], Any]
-"""Returns only when its work is done."""
-
+"""Something to time. It returns only when its work is done, on the device too."""
 
 Rows = dict[str, dict[str, float | None] | str]
 """The figures of a study, by variant and then by column. A variant that could not run has the reason."""
@@ -67,7 +70,7 @@ def host_peak(job: Job) -> int | None:
 
 
 def most_resident() -> int | None:
-    """Of the whole process, since it began or since `host_peak`."""
+    """The peak resident memory of the whole process, since it began or since `host_peak`."""
     return _status("VmHWM")
 
 
@@ -78,9 +81,12 @@ def _status(field: str) -> int | None:
         return None
 
 
-def cupy_peak(cupy: Any, job: Job) -> int:
-    """How far CuPy's pool grows from empty during a job, outputs included."""
-    pool = cupy.get_default_memory_pool()
+def peak(device: Device, job: Job) -> int | None:
+    """How far resident memory, or CuPy's pool, grows during a job that starts with no workspace."""
+    workspace.release()
+    if device.namespace is np:
+        return host_peak(job)
+    pool = device.namespace.get_default_memory_pool()
     pool.free_all_blocks()
     before = pool.total_bytes()
     job()

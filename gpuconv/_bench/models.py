@@ -21,11 +21,11 @@ from .potentials import POTENTIALS
 from .process import cold_cache, environment, python, result_of
 
 VARIANTS = ("stock", "exact", "tabulated")
-# In eV per atom, eV/A and eV/A^3, for forces of 1 eV/A or more.
+# In eV per atom, eV/A and eV/A^3. They shrink in proportion where the largest force is under 1 eV/A.
 _TOLERANCES = {"energy": 1e-5, "forces": 1e-4, "stress": 1e-5}
 
 
-class Settings(NamedTuple):
+class ModelBenchmark(NamedTuple):
     atoms: int
     device: str
     threads: int
@@ -33,9 +33,9 @@ class Settings(NamedTuple):
     timeout: float
 
 
-def run(names: Sequence[str], settings: Settings, stock: bool = True) -> dict[str, Any]:
+def run(names: Sequence[str], benchmark: ModelBenchmark, stock: bool = True) -> dict[str, Any]:
     """The results, as `--json` prints them. Without the stock model, the exact one is the reference."""
-    structures.silicon_cells(settings.atoms)
+    structures.silicon_cells(benchmark.atoms)
     for name in names:
         potential = POTENTIALS[choice("--model", name, list(POTENTIALS))]
         if find_spec(potential.module) is None:
@@ -44,10 +44,10 @@ def run(names: Sequence[str], settings: Settings, stock: bool = True) -> dict[st
     with tqdm([(name, variant) for name in results for variant in VARIANTS[not stock :]], unit="run") as progress:
         for name, variant in progress:
             progress.set_description(f"{name}: {variant}")
-            results[name][variant] = _in_worker(name, variant, settings)
+            results[name][variant] = _in_worker(name, variant, benchmark)
     for variants in results.values():
-        compare(variants, settings.atoms)
-    head = {"version": __version__, "atoms": settings.atoms, "device": settings.device, "threads": settings.threads}
+        compare(variants, benchmark.atoms)
+    head = {"version": __version__, "atoms": benchmark.atoms, "device": benchmark.device, "threads": benchmark.threads}
     return head | {"models": results}
 
 
@@ -55,14 +55,14 @@ def compare(variants: dict[str, Any], atoms: int) -> None:
     """Replace each variant's values with their distance from the first one's."""
     values = {name: found.pop("values") for name, found in variants.items() if "values" in found}
     first = next(iter(variants))
-    for name, own in values.items():
+    for name, result in values.items():
         found = variants[name]
         if first not in values:
             found |= {"status": "failed", "reason": f"there is no {first} result to check it against"}
-        elif not all(np.isfinite(value).all() for value in own.values()):
+        elif not all(np.isfinite(value).all() for value in result.values()):
             found |= {"status": "wrong", "reason": "its results hold NaN or infinity"}
         elif name != first:
-            errors = {key: float(np.abs(np.subtract(own[key], values[first][key])).max()) for key in _TOLERANCES}
+            errors = {key: float(np.abs(np.subtract(result[key], values[first][key])).max()) for key in _TOLERANCES}
             errors["energy"] /= atoms
             # A model with random weights has forces so small that anything would pass.
             scale = min(1.0, float(np.abs(values[first]["forces"]).max()))
@@ -110,20 +110,20 @@ def render(results: dict[str, Any]) -> str:
     return "\n".join([title, "", *lines])
 
 
-def _in_worker(name: str, variant: str, settings: Settings) -> dict[str, Any]:
+def _in_worker(name: str, variant: str, benchmark: ModelBenchmark) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as folder, cold_cache() as cache:
         answer = Path(folder, "result")
-        command = python(__name__, json.dumps([name, variant, settings]), answer)
-        return result_of(command, answer, environment(settings.threads) | cache, settings.timeout)
+        command = python(__name__, json.dumps([name, variant, benchmark]), answer)
+        return result_of(command, answer, environment(benchmark.threads) | cache, benchmark.timeout)
 
 
-def _measure(name: str, variant: str, settings: Settings) -> dict[str, Any]:
+def _measure(name: str, variant: str, benchmark: ModelBenchmark) -> dict[str, Any]:
     import torch
 
-    torch.set_num_threads(settings.threads)
-    positions, box = structures.silicon_positions(settings.atoms)
-    atoms = importlib.import_module("ase").Atoms(["Si"] * settings.atoms, positions, cell=box, pbc=True)
-    calculator = POTENTIALS[name].calculator(settings.device)
+    torch.set_num_threads(benchmark.threads)
+    positions, box = structures.silicon_positions(benchmark.atoms)
+    atoms = importlib.import_module("ase").Atoms(["Si"] * benchmark.atoms, positions, cell=box, pbc=True)
+    calculator = POTENTIALS[name].calculator(benchmark.device)
 
     def call() -> None:
         calculator.calculate(atoms, list(_TOLERANCES))
@@ -134,18 +134,18 @@ def _measure(name: str, variant: str, settings: Settings) -> dict[str, Any]:
         call()
 
     first = meters.seconds(first_call)
-    # TorchScript optimises on its second call. `medians` leaves out a third.
+    # TorchScript optimises on the second call, so that is not timed. Nor is the third, which warms up `medians`.
     call()
-    seconds = meters.medians({variant: call}, settings.budget)[variant]
+    seconds = meters.medians({variant: call}, benchmark.budget)[variant]
     return {
         "status": "ok",
         "seconds": seconds,
         "first_seconds": first,
-        "peak_bytes": torch.cuda.max_memory_allocated() if settings.device == "cuda" else meters.most_resident(),
+        "peak_bytes": torch.cuda.max_memory_allocated() if benchmark.device == "cuda" else meters.most_resident(),
         "values": {key: np.asarray(calculator.results[key]).tolist() for key in _TOLERANCES},
     }
 
 
 if __name__ == "__main__":
-    _name, _variant, _settings = json.loads(sys.argv[1])
-    Path(sys.argv[2]).write_text(json.dumps(_measure(_name, _variant, Settings(*_settings))))
+    _name, _variant, _benchmark = json.loads(sys.argv[1])
+    Path(sys.argv[2]).write_text(json.dumps(_measure(_name, _variant, ModelBenchmark(*_benchmark))))

@@ -1,4 +1,4 @@
-"""Measures gpuconv itself."""
+"""Measures gpuconv itself on NumPy or CuPy arrays: its times, error, memory and floor."""
 
 from __future__ import annotations
 
@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from .. import workspace
 from .._conv import conv, conv_vjp
 from .._graph.graph import Graph
 from .._options import Options
@@ -59,11 +58,6 @@ class Calls:
             {n: self.device.to_host(r[self.device.from_host(rows[n])]) for n, r in results}
         )
 
-    def peak(self) -> int | None:
-        xp = self.device.namespace
-        workspace.release()
-        return meters.host_peak(self.both) if xp is np else meters.cupy_peak(xp, self.both)
-
 
 def first_result(case: Case, device: Device, threads: int) -> dict[str, Any]:
     """Seconds from an imported package and given arrays to a result, with the product and the graph to build."""
@@ -93,7 +87,7 @@ def _tiny_call(device: Device) -> dict[str, float]:
 
 
 def _hub_speedups(calls: Calls, threads: int, budget: float) -> dict[str, float]:
-    """What more threads give when the last quarter of the edges end on one node, as padding does."""
+    """The speed-up from more threads when the last quarter of the edges end on one node, as padding does."""
     hub = copy.copy(calls)
     hub.receivers = calls.receivers.copy()
     hub.receivers[3 * calls.case.edges // 4 :] = calls.case.nodes - 1
@@ -110,9 +104,10 @@ def measure(case: Case, device: Device, threads: int, budget: float, larger: Cas
     on_cpu = device.namespace is np
     calls = Calls(case, device, threads)
     first = {"forward": meters.seconds(calls.forward), "backward": meters.seconds(calls.backward)}
-    error, peak = calls.error(), calls.peak()
-    stream = device.from_host(np.ones((case.edges, 2048), case.dtype)) if case.tp.shared_weights else calls.w
-    floor = Floor(device, stream, threads)
+    error, peak = calls.error(), meters.peak(device, calls.both)
+    # Shared weights are too small to measure the speed of memory on.
+    large = device.from_host(np.ones((case.edges, 2048), case.dtype)) if case.tp.shared_weights else calls.w
+    floor = Floor(device, large, threads)
     jobs = {"forward": calls.forward, "backward": calls.backward, "both": calls.both, "graph": calls.sort, **floor.jobs}
     more_threads = min(2 * threads, available_cores()) if on_cpu else threads
     if more_threads > threads:
@@ -145,7 +140,7 @@ def measure(case: Case, device: Device, threads: int, budget: float, larger: Cas
     if larger:
         big = Calls(larger, device, threads)
         pair = meters.medians({"small": calls.both, "large": big.both}, budget)
-        big_peak = big.peak()
+        big_peak = meters.peak(device, big.both)
         result["scaling"] = {
             "atoms": larger.nodes,
             "time": pair["large"] / pair["small"],

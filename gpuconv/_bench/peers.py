@@ -24,18 +24,18 @@ from .meters import MissingError
 load = importlib.import_module
 
 
-class Convolution(NamedTuple):
+class Implementation(NamedTuple):
     call: Callable[[Any, Any, Any, Any, Any], Any]
     """Takes x, y, w, senders and receivers."""
     columns: Mapping[str, NDArray[Any]] = {}
-    """For each of x, w and z that it lays out in its own way: e3nn's columns, in its order."""
+    """For any of x, w and z that the peer lays out differently: which of e3nn's columns each of its columns is."""
 
 
 @dataclass(frozen=True)
 class Peer:
     framework: str
     package: str
-    build: Callable[[Case, str], Convolution]
+    build: Callable[[Case, str], Implementation]
     cuda_only: bool = False
 
     def unavailable(self, device: str) -> str | None:
@@ -63,7 +63,7 @@ def _arguments(tp: TensorProduct) -> tuple[str, str, str, list[tuple[Any, ...]]]
     return str(tp.irreps_in1), str(tp.irreps_in2), str(tp.irreps_out), [tuple(path) for path in tp.instructions]
 
 
-def _e3nn(case: Case, device: str, compiled: bool) -> Convolution:
+def _e3nn(case: Case, device: str, compiled: bool) -> Implementation:
     module = load("e3nn.o3").TensorProduct(
         *_arguments(case.tp), shared_weights=case.tp.shared_weights, internal_weights=False
     )
@@ -73,10 +73,10 @@ def _e3nn(case: Case, device: str, compiled: bool) -> Convolution:
         messages = module(x.index_select(0, senders), y, w)
         return messages.new_zeros(len(x), messages.shape[1]).index_add_(0, receivers, messages)
 
-    return Convolution(load("torch").compile(convolve) if compiled else convolve)
+    return Implementation(load("torch").compile(convolve) if compiled else convolve)
 
 
-def _e3nn_jax(case: Case, device: str) -> Convolution:
+def _e3nn_jax(case: Case, device: str) -> Implementation:
     jax, e3nn = load("jax"), load("e3nn_jax")
     product = load("e3nn_jax.legacy").FunctionalTensorProduct(
         *_arguments(case.tp),
@@ -92,7 +92,7 @@ def _e3nn_jax(case: Case, device: str) -> Convolution:
         messages = jax.vmap(message, (0, 0, None if case.tp.shared_weights else 0))(x[senders], y, w)
         return e3nn.scatter_sum(messages, dst=receivers, output_size=len(x)).array
 
-    return Convolution(convolve)
+    return Implementation(convolve)
 
 
 def _polynomial(tp: TensorProduct, device: str) -> Any:
@@ -122,14 +122,14 @@ def _is_dense(tp: TensorProduct) -> bool:
 
 def _ir_mul(tp: TensorProduct) -> dict[str, NDArray[Any]]:
     def columns(irreps: Irreps) -> NDArray[Any]:
-        blocks = np.split(np.arange(irreps.dim), np.cumsum([term.dim for term in irreps])[:-1])
+        blocks = np.split(np.arange(irreps.dim), np.cumsum([entry.dim for entry in irreps])[:-1])
         pairs = zip(blocks, irreps, strict=True)
-        return np.concatenate([block.reshape(term.mul, -1).T.ravel() for block, term in pairs])
+        return np.concatenate([block.reshape(entry.mul, -1).T.ravel() for block, entry in pairs])
 
     return {"x": columns(tp.irreps_in1), "z": columns(tp.irreps_out)}
 
 
-def _cuequivariance_jax(case: Case, device: str) -> Convolution:
+def _cuequivariance_jax(case: Case, device: str) -> Implementation:
     if device == "cuda" and _is_dense(case.tp):
         raise MissingError("it has no kernel for a fully connected product, only its fallback")
     if device == "cuda" and not importlib.util.find_spec("cuequivariance_ops_jax"):
@@ -141,15 +141,15 @@ def _cuequivariance_jax(case: Case, device: str) -> Convolution:
         inputs, indices = [w.reshape(-1, w.shape[-1]), x, y], [None, senders, None, receivers]
         return evaluate(polynomial, inputs, [result], indices, method="uniform_1d" if device == "cuda" else "naive")[0]
 
-    return Convolution(convolve, _ir_mul(case.tp))
+    return Implementation(convolve, _ir_mul(case.tp))
 
 
-def _cuequivariance_torch(case: Case, device: str) -> Convolution:
+def _cuequivariance_torch(case: Case, device: str) -> Implementation:
     method = "naive" if device != "cuda" else "fused_tp" if _is_dense(case.tp) else "uniform_1d"
     module = load("cuequivariance_torch").SegmentedPolynomial(
         _polynomial(case.tp, device), method=method, math_dtype=getattr(load("torch"), case.dtype)
     )
-    # It only warns as it falls back.
+    # Without its kernels, cuEquivariance only warns and takes a slow method.
     if module.method != method:
         raise MissingError("its kernels, cuequivariance_ops_torch, do not load, and its fallback is not timed on CUDA")
     module.to(device)
@@ -157,10 +157,10 @@ def _cuequivariance_torch(case: Case, device: str) -> Convolution:
     def convolve(x: Any, y: Any, w: Any, senders: Any, receivers: Any) -> Any:
         return module([w.reshape(-1, w.shape[-1]), x, y], {1: senders}, {0: x}, {0: receivers})[0]
 
-    return Convolution(convolve, _ir_mul(case.tp))
+    return Implementation(convolve, _ir_mul(case.tp))
 
 
-def _openequivariance(case: Case, device: str, deterministic: bool) -> Convolution:
+def _openequivariance(case: Case, device: str, deterministic: bool) -> Implementation:
     tp, edges = case.tp, case.neighbours
     if deterministic and tp.shared_weights:
         raise MissingError("its deterministic kernel takes no shared weights")
@@ -173,7 +173,9 @@ def _openequivariance(case: Case, device: str, deterministic: bool) -> Convoluti
     order = module.reorder_weights_from_e3nn(numbers, not tp.shared_weights).numpy().ravel()
     # That kernel needs a symmetric graph sorted by receiver and then sender, as ours are, and its order by sender.
     by_sender = torch.from_numpy(np.lexsort((edges.receivers, edges.senders))).to(device) if deterministic else None
-    return Convolution(lambda x, y, w, senders, receivers: module(x, y, w, receivers, senders, by_sender), {"w": order})
+    return Implementation(
+        lambda x, y, w, senders, receivers: module(x, y, w, receivers, senders, by_sender), {"w": order}
+    )
 
 
 PEERS = {
@@ -189,12 +191,12 @@ PEERS = {
 }
 
 
-def _adapter(case: Case, device: str, library: str) -> Convolution:
+def _adapter(case: Case, device: str, library: str) -> Implementation:
     """gpuconv itself. As in a model, whose layers share it, the Graph is built beforehand."""
     like = load("torch").empty(0, device=device) if library == "torch" else load("jax.numpy").zeros(0)
     edges = case.neighbours
     graph = Graph(senders=edges.senders, receivers=edges.receivers, num_nodes=case.nodes).to(like=like)
-    return Convolution(lambda x, y, w, senders, receivers: conv(case.tp, x, y, w, graph))
+    return Implementation(lambda x, y, w, senders, receivers: conv(case.tp, x, y, w, graph))
 
 
 ADAPTERS = {f"gpuconv-{name}": Peer(name, "gpuconv", partial(_adapter, library=name)) for name in ("torch", "jax")}

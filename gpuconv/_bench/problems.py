@@ -17,7 +17,7 @@ def table() -> dict[str, dict[str, Any]]:
 
 
 def problem(name: str) -> TensorProduct:
-    """An entry with no instructions is fully connected."""
+    """The named product. An entry of the table that has no instructions is fully connected."""
     entry = table()[choice("problem", name, list(table()))]
     irreps, shared = (entry["in1"], entry["in2"], entry["out"]), entry["shared_weights"]
     if "instructions" not in entry:

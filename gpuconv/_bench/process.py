@@ -15,6 +15,9 @@ from typing import Any
 
 from ..kernels.targets import tuned
 
+BLAS_OVERRIDES = ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE")
+"""These override OpenBLAS's choice of kernels, which can halve the speed of NumPy's BLAS and of a peer's."""
+
 
 def python(module: str, *arguments: object) -> list[str]:
     """The command that runs a module. It needs `environment`, as it imports nothing from the current folder."""
@@ -22,10 +25,10 @@ def python(module: str, *arguments: object) -> list[str]:
 
 
 def environment(threads: int) -> dict[str, str]:
-    """For a process that imports the same packages as this one, whether or not they are installed."""
+    """For a process that finds the same packages as this one, installed or not, and has its BLAS at full speed."""
     loopback = "lo0" if sys.platform == "darwin" else "lo"
     return {
-        **os.environ,
+        **{name: value for name, value in os.environ.items() if name not in BLAS_OVERRIDES},
         **dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), str(threads)),
         **dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), loopback),
         "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
@@ -38,7 +41,7 @@ def cold_cache() -> Iterator[dict[str, str]]:
     """The variable for an empty kernel cache, so that a first call really compiles. Stored tunings stay in force."""
     with tempfile.TemporaryDirectory() as folder:
         for path in tuned.files():
-            with suppress(OSError):  # Then it is not in force here either, which is warned of.
+            with suppress(OSError):  # An unreadable tuning is not in force in this process either.
                 shutil.copy(path, folder)
         yield {"GPUCONV_CACHE_DIR": folder}
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache, partial
@@ -11,7 +12,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .. import workspace
 from .._conv import conv, conv_vjp
 from .._graph.graph import Graph
 from .._inspect.explain import explain
@@ -22,11 +22,14 @@ from .._radial.table import RadialTable
 from ..interop.device import Device
 from . import meters, structures
 from .case import Case
+from .floor import matrix_product
 from .meters import Rows
 from .peers import framework
+from .process import BLAS_OVERRIDES
 from .reference import Reference, random_inputs, relative_error
 
 _HIDDEN = 64
+_BLAS_SIZE = 2048
 _MEMORY_ATOMS, _LARGE_ATOMS = 4096, 100_000
 _START, _SMOOTH_SHARE = 1.0, 0.9
 # Sets how rough the network is: at this gain its table needs as many rows as those of SevenNet-0's layers.
@@ -77,8 +80,8 @@ class _Layer:
         senders, receivers = map(device.from_host, (edges.senders, edges.receivers))
         self.graph = Graph(senders=senders, receivers=receivers, num_nodes=case.nodes)
         last = edges.receivers[-1]
-        self._around = np.flatnonzero((edges.senders == last) | (edges.receivers == last))
-        # Our own pool, as fresh pages would slow the explicit product's BLAS alone.
+        self._checked_edges = np.flatnonzero((edges.senders == last) | (edges.receivers == last))
+        # From gpuconv's pool of memory, or else the explicit product alone would pay for page faults.
         self._weights = partial(device.empty, (case.edges, tp.weight_numel), case.dtype)
 
     def _both(self, w: Any) -> tuple[Any, ...]:
@@ -101,7 +104,7 @@ class _Layer:
         return self._both(_table(self.case.tp.weight_numel, self.case.neighbours.cutoff)(self.lengths))
 
     def reordered(self) -> None:
-        """A bound on summing over edges first: just each node's hidden.T @ messages, and its two gradients."""
+        """A lower bound for summing over edges before the matrix: each node's hidden.T @ messages and gradients."""
         degree = self.case.edges // self.case.nodes
         hidden, messages = self.hidden[:degree].T.copy(), self.dz[self.device.from_host(np.zeros(degree, int))]
         sums = hidden @ messages
@@ -113,34 +116,35 @@ class _Layer:
         return self.device.to_host(array[self.device.from_host(numbers)])
 
     def _error(self, results: Sequence[Any], w: NDArray[Any], pulled_back: Callable[[Any], Any]) -> float:
-        """Of z, dx, dy and the gradient that `pulled_back` makes of dw, around the last node."""
-        edges, own = self.case.neighbours, self._around
-        nodes, ends = np.unique([edges.senders[own], edges.receivers[own]], return_inverse=True)
+        """The worst error of z, dx, dy and `pulled_back(dw)`, at the last node and its edges."""
+        edges, checked = self.case.neighbours, self._checked_edges
+        nodes, ends = np.unique([edges.senders[checked], edges.receivers[checked]], return_inverse=True)
         inputs = {
             "x": self._rows(self.x, nodes),
-            "y": self._rows(self.y, own),
+            "y": self._rows(self.y, checked),
             "w": w,
             "dz": self._rows(self.dz, nodes),
         }
         senders, receivers = ends.reshape(2, -1)
         expected = Reference(self.case.tp, inputs, senders, receivers, np.array([len(nodes) - 1])).expected
         expected["w"] = pulled_back(expected["w"])
-        found = map(self._rows, results, (nodes[-1:], nodes[-1:], own, own))
+        found = map(self._rows, results, (nodes[-1:], nodes[-1:], checked, checked))
         return max(relative_error(result, expected[name]) for name, result in zip("zxyw", found, strict=True))
 
     def radial_error(self) -> float:
-        """Against the product on the host."""
-        matrix = _matrix(self.case.tp.weight_numel)
-        return self._error(self.radial()[:4], self._rows(self.hidden, self._around) @ matrix, lambda dw: dw @ matrix.T)
+        """The error of a Radial, against the explicit product on the host."""
+        hidden, matrix = self._rows(self.hidden, self._checked_edges), _matrix(self.case.tp.weight_numel)
+        return self._error(self.radial()[:4], hidden @ matrix, lambda dw: dw @ matrix.T)
 
     def table_error(self) -> float:
-        """Against the network itself and its differences."""
-        lengths, matrix = self._rows(self.lengths, self._around).astype(np.float64), _matrix(self.case.tp.weight_numel)
+        """The error of a RadialTable, against the network itself and its finite differences."""
+        lengths = self._rows(self.lengths, self._checked_edges).astype(np.float64)
+        matrix = _matrix(self.case.tp.weight_numel)
         below, w, above = (_hidden(lengths + step, self.case.neighbours.cutoff) @ matrix for step in (-1e-6, 0, 1e-6))
         return self._error(self.table(), w, lambda dw: (dw * (above - below)).sum(axis=1) / 2e-6)
 
     def jobs(self, explicit: bool) -> dict[str, meters.Job]:
-        """Each kind follows its baseline."""
+        """A job for each kind of weights, each after the explicit one that it is compared with."""
         jobs: dict[str, meters.Job] = {
             "explicit": self.explicit,
             "Radial": self.radial,
@@ -150,9 +154,7 @@ class _Layer:
         return {name: job for name, job in jobs.items() if explicit or not name.startswith("explicit")}
 
     def peak(self, job: meters.Job) -> float | None:
-        workspace.release()
-        xp = self.device.namespace
-        size = meters.host_peak(job) if xp is np else meters.cupy_peak(xp, job)
+        size = meters.peak(self.device, job)
         return size and size / 1e6
 
 
@@ -174,8 +176,19 @@ def _why_no_blas(device: Device) -> str | None:
     return None
 
 
+def _blas_rate(device: Device, dtype: str, budget: float) -> Rows:
+    """The BLAS's rate on one large product, which shows whether the explicit product ran at full speed."""
+    job, multiply_adds = matrix_product(device, dtype, _BLAS_SIZE)
+    rate = 2 * multiply_adds / meters.medians({"BLAS": job}, budget)["BLAS"] / 1e9
+    rows: Rows = {f"BLAS, {_BLAS_SIZE} x {_BLAS_SIZE} matrices": {"GFLOP/s": rate}}
+    # `gpuconv bench` starts its workers without these. In any other process it is too late: NumPy has read them.
+    if device.namespace is np and (names := " and ".join(name for name in BLAS_OVERRIDES if name in os.environ)):
+        rows["warning"] = f"the BLAS was loaded with {names} set, which can halve its speed: the ratios may be unfair"
+    return rows
+
+
 def kinds(case: Case, device: Device, threads: int, budget: float, whole: bool = True) -> Rows:
-    """Time on the structure. The `whole` study adds peak memory on 4,096 atoms, and another order of sums."""
+    """Time each kind of weights. The `whole` study adds peak memory on 4,096 atoms, and `_Layer.reordered`."""
     layer, no_blas = _Layer(case, device, Options(threads=threads)), _why_no_blas(device)
     meters.expect_close("Radial", layer.radial_error(), case.dtype, 1e-5)
     meters.expect_close("the table", layer.table_error(), case.dtype, 1e-4)
@@ -197,7 +210,7 @@ def kinds(case: Case, device: Device, threads: int, budget: float, whole: bool =
         rows[name] = row | (
             {"peak MB": peaks.get(name), "memory": _ratio(peaks.get(name), peaks.get(base))} if whole else {}
         )
-    return rows
+    return rows if no_blas else rows | _blas_rate(device, case.dtype, budget / 4)
 
 
 def large(case: Case, device: Device, threads: int, budget: float) -> Rows:
@@ -213,7 +226,7 @@ def large(case: Case, device: Device, threads: int, budget: float) -> Rows:
 
     rows: Rows = {}
     for name, job in {f"{_LARGE_ATOMS:,} atoms": big.table, "the same, no workspace limit": unlimited}.items():
-        # The small call is repeated, so that it finds its arrays in the cache as it does alone.
+        # The small call is repeated, so that the big one has not just evicted its arrays from the cache.
         times = meters.medians({"small": lambda: timeit(small.table, number=20), "big": job}, budget)
         first, each = times["small"] / 20 / case.edges, times["big"] / big.case.edges
         rows.setdefault(f"{case.nodes:,} atoms", {"us per edge": 1e6 * first, "time per edge": 1.0, "process GB": None})

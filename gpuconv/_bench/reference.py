@@ -20,7 +20,7 @@ TOLERANCES = {"float32": 2e-6, "float64": 1e-12}
 class Reference:
     """The right z, dx, dy and dw on some rows: those of `nodes`, and of every edge that touches one.
 
-    Shared weights need all nodes.
+    With shared weights `nodes` must be all of them, because dw sums over every edge.
     """
 
     def __init__(

@@ -22,7 +22,7 @@ from .worker import OWN, OWN_AGAIN, Task
 
 
 @dataclass(frozen=True)
-class Settings:
+class Benchmark:
     problems: Sequence[str]
     peers: Sequence[str]
     device: str
@@ -35,33 +35,33 @@ class Settings:
     """If there are any, they take the place of the contenders."""
 
 
-def run(settings: Settings, neighbours: Neighbours, larger: Neighbours | None = None) -> dict[str, Any]:
+def run(benchmark: Benchmark, neighbours: Neighbours, larger: Neighbours | None = None) -> dict[str, Any]:
     """The benchmark's results, as `--json` prints them."""
-    results: dict[str, dict[str, Any]] = {problem: {} for problem in settings.problems}
+    results: dict[str, dict[str, Any]] = {problem: {} for problem in benchmark.problems}
     others = (
-        {} if settings.studies else (ADAPTERS if settings.frameworks else {}) | {n: PEERS[n] for n in settings.peers}
+        {} if benchmark.studies else (ADAPTERS if benchmark.frameworks else {}) | {n: PEERS[n] for n in benchmark.peers}
     )
-    absent = {name: reason for name, peer in others.items() if (reason := peer.unavailable(settings.device))}
+    absent = {name: reason for name, peer in others.items() if (reason := peer.unavailable(benchmark.device))}
     turns = [
-        (problem, name) for problem in results for name in settings.studies or (OWN, *others) if name not in absent
+        (problem, name) for problem in results for name in benchmark.studies or (OWN, *others) if name not in absent
     ]
     with tqdm(turns, unit="run") as progress:
         for problem, name in progress:
             progress.set_description(f"{problem}: {name}")
-            large = Case(problem, larger, settings.dtype) if larger else None
+            large = Case(problem, larger, benchmark.dtype) if larger else None
             task = Task(
                 name,
-                Case(problem, neighbours, settings.dtype),
+                Case(problem, neighbours, benchmark.dtype),
                 large,
-                settings.device,
-                settings.threads,
-                settings.budget,
-                settings.frameworks,
+                benchmark.device,
+                benchmark.threads,
+                benchmark.budget,
+                benchmark.frameworks,
             )
             with cold_cache() as cache:
-                found = results[problem][name] = _in_worker(task, cache, settings.timeout)
+                found = results[problem][name] = _in_worker(task, cache, benchmark.timeout)
                 if name == OWN and found["status"] == "ok":
-                    again = _in_worker(replace(task, contender=OWN_AGAIN), cache, settings.timeout)
+                    again = _in_worker(replace(task, contender=OWN_AGAIN), cache, benchmark.timeout)
                     found |= {"second_process": again["seconds"]} if again["status"] == "ok" else again
     for contenders in results.values():
         contenders |= {name: {"status": reason} for name, reason in absent.items()}
@@ -74,12 +74,12 @@ def run(settings: Settings, neighbours: Neighbours, larger: Neighbours | None = 
             "edges": len(neighbours.senders),
             "cutoff": neighbours.cutoff,
         },
-        "device": settings.device,
-        "dtype": settings.dtype,
-        "threads": settings.threads,
-        "tuning": list(tuned.in_force(tuned.model_of(named_device(settings.device).runtime)).notes),
+        "device": benchmark.device,
+        "dtype": benchmark.dtype,
+        "threads": benchmark.threads,
+        "tuning": list(tuned.in_force(tuned.model_of(named_device(benchmark.device).runtime)).notes),
         "problems": {
-            problem: {"studies": found} if settings.studies else {"contenders": found, **ratios(found)}
+            problem: {"studies": found} if benchmark.studies else {"contenders": found, **ratios(found)}
             for problem, found in results.items()
         },
     }
@@ -94,7 +94,7 @@ def _in_worker(task: Task, cache: dict[str, str], timeout: float) -> dict[str, A
 
 
 def ratios(contenders: dict[str, Any]) -> dict[str, Any]:
-    """The floor and the speed-ups. Each right contender also gets its `over_floor`."""
+    """The floor and the speed-ups. It also adds `over_floor` to each contender whose result was right."""
     ours = contenders[OWN]
     if ours["status"] != "ok":
         return {}

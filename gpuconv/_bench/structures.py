@@ -35,6 +35,10 @@ class Neighbours:
     vectors: NDArray[np.float64]
     periodic: tuple[bool, ...] = (True, True, True)
 
+    def expect_edges(self) -> None:
+        if not len(self.senders):
+            raise ValueError(f"{self.name} has no edges within --cutoff {self.cutoff:g}; expected some to time")
+
 
 def silicon_cells(atoms: int) -> tuple[int, int, int]:
     """The block of cubic cells that holds exactly `atoms` atoms and is closest to a cube."""
@@ -46,7 +50,7 @@ def silicon_cells(atoms: int) -> tuple[int, int, int]:
 
 
 def silicon_positions(atoms: int) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
-    """Rattled positions, cell by cell, and the edges of their box, in angstroms."""
+    """Rattled positions, cell by cell, and the side lengths of their box, in angstroms."""
     shape = silicon_cells(atoms)
     sites = (np.array(list(np.ndindex(shape)))[:, None] + _BASIS).reshape(-1, 3) * _LATTICE_CONSTANT
     rattle = np.random.default_rng(0).normal(0, _RATTLE, sites.shape).clip(-5 * _RATTLE, 5 * _RATTLE)
@@ -73,7 +77,10 @@ def silicon(atoms: int, cutoff: float) -> Neighbours:
                 found.append((senders[near], receivers[near], vectors[near]))
     if not found:
         found.append((np.zeros(0), np.zeros(0), np.zeros((0, 3))))
-    return _sorted("rattled silicon", atoms, cutoff, *map(np.concatenate, zip(*found, strict=True)))
+    senders, receivers, vectors = map(np.concatenate, zip(*found, strict=True))
+    order = np.lexsort((senders, receivers))
+    senders, receivers = senders[order].astype(np.int64), receivers[order].astype(np.int64)
+    return Neighbours("rattled silicon", atoms, cutoff, senders, receivers, vectors[order])
 
 
 def read(path: Path, cutoff: float) -> Neighbours:
@@ -99,10 +106,3 @@ def read(path: Path, cutoff: float) -> Neighbours:
 def _check_cutoff(cutoff: float) -> None:
     if not 0 < cutoff <= MAX_CUTOFF:
         raise ValueError(f"cutoff is {cutoff}; expected more than 0 and at most {MAX_CUTOFF} angstroms")
-
-
-def _sorted(name: str, atoms: int, cutoff: float, senders: Any, receivers: Any, vectors: Any) -> Neighbours:
-    order = np.lexsort((senders, receivers))
-    return Neighbours(
-        name, atoms, cutoff, senders[order].astype(np.int64), receivers[order].astype(np.int64), vectors[order]
-    )

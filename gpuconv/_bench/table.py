@@ -65,16 +65,15 @@ def _studies(problem: str, studies: dict[str, Any]) -> Iterator[str]:
         if study["status"] != "ok":
             yield f"{problem}, {name}: {study['status']}: {study['reason']}"
             continue
-        columns = next(row for row in study["rows"].values() if not isinstance(row, str))
+        columns = dict.fromkeys(column for row in study["rows"].values() if not isinstance(row, str) for column in row)
         yield f"{f'{problem}, {name}':<32}" + "".join(f"{column:>18}" for column in columns)
         for label, row in study["rows"].items():
             if isinstance(row, str):
                 yield f"  {label:<30}{row}"
                 continue
-            cells = (
-                "" if value is None else f"{value:,.0f}" if value >= 100 else f"{value:.3g}" for value in row.values()
-            )
-            yield f"  {label:<30}" + "".join(f"{cell:>18}" for cell in cells)
+            values = map(row.get, columns)
+            cells = ("" if value is None else f"{value:,.0f}" if value >= 100 else f"{value:.3g}" for value in values)
+            yield (f"  {label:<30}" + "".join(f"{cell:>18}" for cell in cells)).rstrip()
 
 
 def _details(ours: dict[str, Any], speedups: dict[str, Any]) -> Iterator[str]:

@@ -55,7 +55,7 @@ def _measure(task: Task) -> dict[str, Any]:
     peer = (PEERS | ADAPTERS)[task.contender]
     if task.device == "cpu":
         os.environ["JAX_PLATFORMS"] = "cpu"
-    # XLA takes its thread count from nothing but the cores that it may run on.
+    # The only way to limit XLA's threads is to limit the cores that the process may run on.
     all_cores = task.device == "cpu" and not _keep_to_cores(task.threads) and peer.framework == "jax"
     found = frameworks.measure(peer, task.case, task.device, task.threads, task.budget, task.training)
     return found | ({"all_cores": True} if all_cores else {})

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import argparse
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -15,7 +16,9 @@ from .._options import Options
 from .._product.tensor_product import TensorProduct
 from .._radial.radial import Radial
 from .._radial.table import RadialTable
+from ..interop import named_device
 from ..interop.device import Device
+from ..kernels.targets import tuned
 
 _EVERY_MODE = [
     (1, 1, 1, "uvw", True),
@@ -79,7 +82,7 @@ def check(device: Device) -> Iterator[Outcome]:
 def check_product(
     device: Device, name: str, tp: TensorProduct, nodes: int, dtype: str, limit: int | None = None, kind: str = ""
 ) -> Outcome:
-    """Edges in no order, with self-loops, repeats, a node that has none, and NaN on dropped ones."""
+    """Test on unsorted edges, with self-loops, repeats, an isolated node, and NaN in the rows of dropped edges."""
     edges = 500 + 2 * nodes
     senders, receivers = np.random.default_rng(0).integers(nodes - 1, size=(2, edges))
     senders[3], receivers[7], senders[11] = -1, nodes, 2**32 + 1
@@ -120,3 +123,20 @@ def check_product(
     if any(first[operand][~kept].any() for operand in per_edge):
         error = np.inf
     return Outcome(name, dtype, error, all(first[key].tobytes() == second[key].tobytes() for key in first))
+
+
+def command(arguments: argparse.Namespace) -> int:
+    passed = True
+    for name in [arguments.device] if arguments.device else ["cpu", "cuda"]:
+        try:
+            device = named_device(name)
+        except RuntimeError as error:
+            if arguments.device:
+                raise
+            print(f"{name}: not tested. {error}")
+            continue
+        print(f"{name}: {device.name}", *tuned.in_force(tuned.model_of(device.runtime)).notes, sep="\n  ")
+        for outcome in check(device):
+            print(f"  {outcome}", flush=True)
+            passed &= outcome.passed
+    return int(not passed)

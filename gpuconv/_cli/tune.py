@@ -2,21 +2,24 @@
 
 from __future__ import annotations
 
+import argparse
 import copy
 import statistics
 import time
+import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 from .. import interop
-from .._bench import meters
+from .._bench import meters, problems, structures
 from .._bench.case import Case
 from .._bench.own import Calls
 from .._bench.reference import TOLERANCES
 from ..interop.device import Device
 from ..kernels.targets import tuned
 from .check import Outcome, check, check_product
+from .parser import CUDA_ATOMS, CUTOFF, DEFAULT_ATOMS
 
 _LEAST_SPEEDUP = 1.03
 # Of two equally fast kernels, a given one wins 16 of 20 turns once in 170 trials.
@@ -25,8 +28,10 @@ _LEAST_TURNS, _MOST_TURNS, _SHARE_TO_WIN = 20, 2000, 0.8
 
 @dataclass(frozen=True)
 class Trial:
+    """The outcome of timing one set of constants."""
+
     changes: Mapping[str, int]
-    """From the defaults."""
+    """The constants that differ from the defaults."""
     verdict: str
     """One of "faster", "unclear", "no faster", "wrong" or "failed"."""
     speedup: float | None = None
@@ -38,7 +43,7 @@ class Trial:
 
 
 class Search:
-    """Starts from the defaults, whatever is stored. Each race takes `budget` seconds, or else its least turns."""
+    """A greedy search from the defaults, whatever is stored. Each race takes about `budget` seconds."""
 
     def __init__(self, device: Device, case: Case, budget: float) -> None:
         self._device, self._case, self._budget = device, case, budget
@@ -50,7 +55,7 @@ class Search:
                 raise RuntimeError(f"the default constants give a wrong result, so nothing is tuned: {fault}")
 
     def trials(self, candidates: Sequence[Mapping[str, int]]) -> Iterator[Trial]:
-        """Each candidate on top of the best so far, against that."""
+        """Add each candidate to the best changes so far, and keep it if that is faster."""
         for candidate in candidates:
             changes = {n: v for n, v in (self.best | dict(candidate)).items() if v != getattr(self.model.defaults, n)}
             if changes != self.best:
@@ -60,7 +65,7 @@ class Search:
                 yield trial
 
     def confirm(self) -> Trial:
-        """The best against the defaults, afresh. It is going to run every product, so it also takes `gpuconv check`."""
+        """Race the best against the defaults again. It will serve every product, so it must pass `gpuconv check`."""
         return self._try(self.best, self._defaults, whole=True)[0]
 
     def _try(self, changes: Mapping[str, int], rival: Calls, whole: bool) -> tuple[Trial, Calls]:
@@ -80,7 +85,7 @@ class Search:
         return Trial(changes, verdict, speedup), calls
 
     def _fault(self, calls: Calls) -> str:
-        """Some rows of the call that is timed, and then all rows on a small and awkward graph."""
+        """What is wrong, or "". It checks some rows of the timed call, and all rows on a small and awkward graph."""
         if not (error := calls.error()) <= TOLERANCES[self._case.dtype]:
             return f"its error is {error:.1e}"
         case = self._case
@@ -88,7 +93,7 @@ class Search:
 
     @contextmanager
     def _changed(self, changes: Mapping[str, int]) -> Iterator[Device]:
-        """Meanwhile, the device's arrays are taken to be on one with these constants."""
+        """In this context, the device's arrays are recognised as being on a copy of it that has these constants."""
         constants = replace(self.model.defaults, **changes)  # type: ignore[arg-type]
         device = replace(self._device, runtime=replace(self._device.runtime, tuning=constants))  # type: ignore[type-var]
         interop.RECOGNISERS.insert(0, lambda array: device if isinstance(array, device.namespace.ndarray) else None)
@@ -109,8 +114,43 @@ def race(old: meters.Job, new: meters.Job, budget: float) -> tuple[float, bool]:
     ratios: list[float] = []
     deadline = time.perf_counter() + budget
     while len(ratios) < _LEAST_TURNS or (len(ratios) < _MOST_TURNS and time.perf_counter() < deadline):
-        # Each goes first in turn, as the second finds the inputs in a cache.
+        # They alternate in going first, because the second finds the inputs in the processor's cache.
         times = {job: meters.seconds(job) for job in ((old, new) if len(ratios) % 2 else (new, old))}
         ratios.append(times[old] / times[new])
     speedup, share = statistics.median(ratios), sum(ratio > 1 for ratio in ratios) / len(ratios)
     return speedup, speedup >= _LEAST_SPEEDUP and share >= _SHARE_TO_WIN
+
+
+def command(arguments: argparse.Namespace) -> int:
+    problems.problem(arguments.problem)
+    if not 0 <= arguments.seconds <= 1e6:
+        raise ValueError(f"--seconds is {arguments.seconds}; expected from 0 to 1e6")
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", tuned.TuningWarning)  # It would advise this very command.
+        device = interop.named_device(arguments.device)
+    model = tuned.model_of(device.runtime)
+    if arguments.reset:
+        print(f"Removed {model.path}." if tuned.remove(model) else f"No tuning is stored for {model.name}.")
+        for path in tuned.files():
+            print(f"Kept {path}, which is for another device.")
+        return 0
+    atoms = {"cpu": DEFAULT_ATOMS, "cuda": CUDA_ATOMS}[model.kind] if arguments.atoms is None else arguments.atoms
+    case = Case(arguments.problem, structures.silicon(atoms, CUTOFF), "float32")
+    tuned.check_writable(model)
+    print(f"{model.name}: forward + backward of {case.problem} on {atoms:,} atoms, against the best so far", flush=True)
+    search, verdicts = Search(device, case, arguments.seconds), set()
+    for trial in search.trials(tuned.CANDIDATES[model.kind]):
+        print(f"  {trial}", flush=True)
+        verdicts.add(trial.verdict)
+    final = search.confirm() if search.best else None
+    if final:
+        print(f"The best against the defaults, after the whole of `gpuconv check`:\n  {final}")
+        verdicts.add(final.verdict)
+    if final and final.verdict == "faster":
+        tuned.store(model, final.changes)
+        print(f"Stored in {model.path}. Processes that start from now on use it, which may change rounding.")
+    elif verdicts & {"wrong", "failed"}:
+        print("Nothing is stored or removed.")
+    else:
+        print("None is clearly faster than the defaults." + " The earlier tuning is removed." * tuned.remove(model))
+    return int("wrong" in verdicts or verdicts == {"failed"})

@@ -1,0 +1,78 @@
+"""The flags of every command, and their defaults."""
+
+from __future__ import annotations
+
+import argparse
+from pathlib import Path
+
+from .. import __version__
+from .._bench import problems, ranks
+from .._bench.peers import PEERS
+from .._bench.potentials import POTENTIALS
+from .._bench.studies import STUDIES
+from .._options import Options
+
+DEFAULT_PROBLEM = "mace-large"
+DEFAULT_ATOMS = 216
+CUDA_ATOMS = 4096
+CUTOFF = 6.0
+
+
+def make_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="gpuconv", description="Fused convolutions for equivariant graph networks.")
+    parser.add_argument("--version", action="version", version=__version__)
+    commands = parser.add_subparsers(dest="command", required=True, metavar="{bench,explain,check,tune}")
+    names = ", ".join(problems.table())
+
+    bench = commands.add_parser("bench", help="time a convolution beside its floor and the installed peers")
+    add = bench.add_argument
+    add("structure", nargs="?", type=Path, metavar="STRUCTURE", help="a file that ASE reads (default: rattled silicon)")
+    add(
+        "--problem",
+        action="append",
+        metavar="NAME",
+        help=f"{names} or all; may be repeated (default: {DEFAULT_PROBLEM})",
+    )
+    add("--device", choices=("cpu", "cuda"), default="cpu")
+    add("--atoms", type=int, help=f"atoms of silicon, a multiple of 8 (default: {DEFAULT_ATOMS})")
+    add("--cutoff", type=float, default=CUTOFF, help="in angstroms (default: 6)")
+    add("--threads", type=int, default=1, help="CPU threads for every contender (default: 1)")
+    add("--peers", default="all", metavar="LIST", help=f"all (default), none, or some of {','.join(PEERS)}")
+    add("--scaling", action="store_true", help="also run ten times as much silicon")
+    add("--frameworks", action="store_true", help="also call gpuconv from torch and jax, and time a force-loss step")
+    add("--study", action="append", metavar="NAME", help=f"{', '.join(STUDIES)}: run it in place of the contenders")
+    add("--model", action="append", metavar="NAME", help=f"time a whole potential: {', '.join(POTENTIALS)}")
+    add("--no-stock", action="store_true", help="with --model, leave out the plain model, which needs much memory")
+    add("--ranks", type=int, metavar="N", help=f"compare N processes with one (default atoms: {ranks.DEFAULT_ATOMS})")
+    add("--seconds", type=float, default=4.0, help="time spent timing each contender (default: 4)")
+    add("--timeout", type=float, default=900.0, help="seconds after which a contender is stopped (default: 900)")
+    add("--json", action="store_true", help="print the results as JSON")
+
+    explain = commands.add_parser("explain", help="report the kernels and memory of a convolution; needs no GPU")
+    add = explain.add_argument
+    product = explain.add_mutually_exclusive_group()
+    product.add_argument("--problem", default=DEFAULT_PROBLEM, metavar="NAME", help=f"{names} (default: %(default)s)")
+    product.add_argument(
+        "--channelwise", nargs="+", metavar="IRREPS", help="irreps_in1, irreps_in2 and optionally keep"
+    )
+    add("--nodes", type=int, default=DEFAULT_ATOMS, help="default: %(default)s")
+    add("--edges", type=int, help="default: 45 for each node")
+    add("--target", default="cpu", help="cpu (default), or a CUDA architecture such as sm_90")
+    add("--derivative", type=int, default=0, help="0 for conv (default), 1 for conv_vjp, 2 for its backward pass")
+    add("--wrt", default="xyw", help="the gradients wanted (default: xyw)")
+    add("--workspace-limit", type=int, default=Options().workspace_limit, metavar="BYTES", help="default: %(default)s")
+    add("--source", action="store_true", help="also print the kernels")
+    for command in (bench, explain):
+        command.add_argument("--dtype", choices=("float32", "float64"), default="float32")
+
+    check = commands.add_parser("check", help="test a device against a plain reference")
+    check.add_argument("--device", choices=("cpu", "cuda"), help="default: the CPU, and the GPU if there is one")
+
+    tune = commands.add_parser("tune", help="time other schedules on this device, and store the fastest for its model")
+    add = tune.add_argument
+    add("--device", choices=("cpu", "cuda"), default="cpu", help="default: %(default)s")
+    add("--problem", default=DEFAULT_PROBLEM, metavar="NAME", help=f"{names} (default: %(default)s)")
+    add("--atoms", type=int, help=f"atoms of silicon (default: {DEFAULT_ATOMS}, or {CUDA_ATOMS} on cuda)")
+    add("--seconds", type=float, default=2.0, help="time spent timing each schedule (default: 2)")
+    add("--reset", action="store_true", help="remove the device's stored tuning, and time nothing")
+    return parser
