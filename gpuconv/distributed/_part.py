@@ -9,10 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._graph.graph import Graph
+from .._immutable import Immutable
 from ..interop import adopted, device_of, framework_of
 
-_FORMATS = (1, 2)
-"""Of pickles. In format 1, `sent` and `received` are lists with a count for every part."""
 _ARRAYS = ("nodes", "ghosts", "edges", "senders", "receivers")
 
 Indices = NDArray[np.int64]
@@ -32,7 +31,7 @@ class Route(NamedTuple):
     """How many of this part's ghosts come from each part that sends any."""
 
 
-class Part:
+class Part(Immutable):
     """One part of a graph. `partition` makes them. It can be pickled, and then opens with NumPy arrays.
 
     Attributes:
@@ -44,6 +43,8 @@ class Part:
         receivers: for each of `edges`, a row of `nodes`.
         graph: the `Graph` of `senders` and `receivers`.
     """
+
+    _FORMAT = 2
 
     index: int
     num_parts: int
@@ -66,7 +67,7 @@ class Part:
             num_nodes=nodes,
             num_senders=nodes + len(arrays["ghosts"]),
         )
-        self.__dict__.update(arrays, index=index, num_parts=route.num_parts, graph=graph, _route=route)
+        self._set(**arrays, index=index, num_parts=route.num_parts, graph=graph, _route=route)
         return self
 
     def _on_host(self) -> dict[str, Indices]:
@@ -83,32 +84,18 @@ class Part:
                 moved = {name: device.from_host(array) for name, array in self._on_host().items()}
         return part_of(self.index, self._route, moved)
 
-    def __setattr__(self, name: str, value: object) -> None:
-        raise AttributeError(f"cannot set {name}: a Part is immutable")
-
-    def __delattr__(self, name: str) -> None:
-        raise AttributeError(f"cannot delete {name}: a Part is immutable")
-
     def __repr__(self) -> str:
         counts = f"{len(self.nodes)} nodes, {len(self.ghosts)} ghosts, {len(self.edges)} edges"
         return f"Part({self.index} of {self.num_parts} | {counts})"
 
-    def __copy__(self) -> Part:
-        return self
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> Part:
-        return self
-
-    def __getstate__(self) -> dict[str, Any]:
-        """Indices are bytes, which torch's `weights_only` admits."""
+    def _save(self) -> dict[str, Any]:
+        """Indices are saved as bytes, because `torch.load(weights_only=True)` refuses NumPy arrays."""
         arrays = self._on_host() | {"rows": self._route.rows}
         stored = {name: bytearray(array.astype("<i8").tobytes()) for name, array in arrays.items()}
-        return {"format": 2, "index": self.index} | self._route._asdict() | stored
+        return {"index": self.index} | self._route._asdict() | stored
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        if state["format"] not in _FORMATS:
-            raise ValueError(f"the pickled Part has format {state['format']}; expected 1 or 2: upgrade gpuconv")
-        if state["format"] == 1:
+    def _load(self, state: dict[str, Any], version: int) -> None:
+        if version == 1:  # Its `sent` and `received` are lists, with a count for every part.
             counts = {way: {at: rows for at, rows in enumerate(state[way]) if rows} for way in ("sent", "received")}
             state = state | counts | {"num_parts": len(state["sent"])}
         arrays = {name: np.frombuffer(state[name], "<i8").astype(np.int64) for name in (*_ARRAYS, "rows")}

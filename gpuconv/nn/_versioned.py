@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+from .._immutable import check_format
+
 _FORMAT = 1
 
 
@@ -16,7 +18,5 @@ class Versioned(torch.nn.Module):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         rest = dict(state)
-        if (version := rest.pop("_format")) != _FORMAT:
-            name = type(self).__name__
-            raise ValueError(f"the pickled {name} has format {version}; expected {_FORMAT}: upgrade gpuconv")
+        check_format(self, rest.pop("_format"), _FORMAT)
         super().__setstate__(rest)  # type: ignore[no-untyped-call]
