@@ -1,13 +1,18 @@
-"""Speeds up other people's torch models in place. This file imports no framework."""
+"""`accelerate` and `restore`, which speed up other packages' torch models in place.
+
+`surgery` goes through a model and gives its modules *roles* (`swap`): classes that go in front of their own, and
+override `forward`. The roles for e3nn's modules and radial networks are in `product`, `nodes` and `radial`, and those
+for one package's in `families`. They need torch, so this file imports them only when it is called.
+"""
 
 from __future__ import annotations
 
 from typing import Any, TypeVar
 
-Model = TypeVar("Model")
+AnyModel = TypeVar("AnyModel")
 
 
-def accelerate(model: Model, *, tabulate: bool = False) -> Model:
+def accelerate(model: AnyModel, *, tabulate: bool = False) -> AnyModel:
     """Make a model compute the same function with gpuconv's kernels. It is changed in place, and returned.
 
     Parameters and state-dict keys stay as they are, so optimisers and checkpoints go on working. The logger
@@ -28,7 +33,7 @@ def accelerate(model: Model, *, tabulate: bool = False) -> Model:
     return model
 
 
-def restore(model: Model) -> Model:
+def restore(model: AnyModel) -> AnyModel:
     """Undo `accelerate` in place, keeping the current weights, and return the model or calculator."""
     from . import surgery
 
@@ -37,7 +42,7 @@ def restore(model: Model) -> Model:
 
 
 def revive(version: int, role: str, plain: type) -> Any:
-    """An accelerated module that awaits its state. Pickles call this, so its path and arguments are fixed."""
+    """An empty accelerated module, for unpickling. Pickles call this, so its path and arguments are fixed."""
     from . import surgery, swap
 
     if version != swap.FORMAT:

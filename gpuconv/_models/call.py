@@ -23,8 +23,9 @@ class Embedding(NamedTuple):
     """Takes (n,) lengths and the modules. Gives that input, and any factor on the weights."""
     cutoff: float
     breaks: tuple[float, ...] = ()
-    owners: tuple[Module, ...] = ()
-    """Those that the model calls and that `evaluate` stands in for."""
+    """The lengths at which the embedding is not smooth."""
+    bypassed: tuple[Module, ...] = ()
+    """Modules that the model calls but `evaluate` goes around. A hook on one would be missed, so it bars a table."""
 
 
 class Embedded(NamedTuple):
@@ -35,7 +36,7 @@ class Embedded(NamedTuple):
     factor: Tensor | None = None
 
 
-class Call:
+class ModelCall:
     def __init__(self, model: Any = None, training: bool = False) -> None:
         self.model, self.training = model, training
         self.embedded: Embedded | None = None
@@ -44,11 +45,11 @@ class Call:
         self.sample: Any = None
         """Some of the embedded edges, on which tables are checked."""
         self.probed: dict[bytes, Any] = {}
-        """The embedding of that sample and of a table's fixed lengths, by those lengths."""
+        """The embedding of a table's fixed lengths and then of that sample, keyed by the fixed lengths."""
         self.network: Module | None = None
         """The radial network whose result goes straight to the convolution that is running."""
         self.edge_index: Tensor | None = None
-        """For a model that hands its convolutions the rows separately."""
+        """For a model that passes senders and receivers separately: its layers can then share one sorted Graph."""
         self.species: tuple[Tensor, Tensor] | None = None
         """Each node's species and attributes, if those are a function of the species and the parameters alone."""
         self._versions: list[tuple[int, bool]] = []
@@ -70,7 +71,7 @@ class Call:
 
 
 def version(tensor: Tensor) -> int:
-    """Rises with each edit in place, but for those through `.data` or in inference mode."""
+    """A count of the edits in place. It misses those through `.data` or in inference mode."""
     return 0 if tensor.is_inference() else tensor._version
 
 
@@ -83,11 +84,12 @@ def _versions(embedded: Embedded) -> list[tuple[int, bool]]:
 _thread = threading.local()
 
 
-def current() -> Call | None:
+def current() -> ModelCall | None:
     return getattr(_thread, "call", None)
 
 
-def during(call: Call | None, function: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+def during(call: ModelCall | None, function: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+    """Run the function with `call` as this thread's `current()`."""
     refuse_tracing()
     outer, _thread.call = current(), call
     try:

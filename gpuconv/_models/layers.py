@@ -10,7 +10,7 @@ from ..nn._watch import intercepted
 from .swap import as_plain, is_a
 
 
-class Last(NamedTuple):
+class LastLayer(NamedTuple):
     """A linear layer, which multiplies by `weight * scale` and adds `bias`."""
 
     weight: Tensor
@@ -18,8 +18,8 @@ class Last(NamedTuple):
     bias: Tensor | None
 
 
-def split(network: Any, features: Tensor) -> tuple[Tensor, Last | None]:
-    """What the last layer takes, and that layer; or the network's result and None."""
+def split(network: Any, features: Tensor) -> tuple[Tensor, LastLayer | None]:
+    """The last layer's input, and that layer. If it is not known to be linear: the network's result, and None."""
     layers = _layers(network)
     last = _linear(layers[-1]) if layers else None
     if last is None:
@@ -30,7 +30,7 @@ def split(network: Any, features: Tensor) -> tuple[Tensor, Last | None]:
 
 
 def _layers(network: Any) -> list[Any]:
-    """Its layers in order, if it is known to be nothing more."""
+    """Its layers, if it is known to do nothing but run them in order. Otherwise none."""
     if is_a(network, "nequip", "ScalarMLPFunction"):
         network = network.mlp
     elif is_a(network, "mace", "RadialMLP"):
@@ -39,13 +39,13 @@ def _layers(network: Any) -> list[Any]:
     return list(network) if plain and not intercepted(network) else []
 
 
-def _linear(layer: Any) -> Last | None:
+def _linear(layer: Any) -> LastLayer | None:
     if intercepted(layer):
         return None
     if is_a(layer, "e3nn", "_Layer") and layer.act is None:
-        return Last(layer.weight, (layer.h_in * layer.var_in / layer.var_out) ** -0.5, None)
+        return LastLayer(layer.weight, (layer.h_in * layer.var_in / layer.var_out) ** -0.5, None)
     if is_a(layer, "nequip", "ScalarLinearLayer"):
-        return Last(layer.weight, layer.alpha, layer.bias)
+        return LastLayer(layer.weight, layer.alpha, layer.bias)
     if is_a(layer, "torch", "Linear"):
-        return Last(layer.weight.T, 1.0, layer.bias)
+        return LastLayer(layer.weight.T, 1.0, layer.bias)
     return None

@@ -1,4 +1,4 @@
-"""Plain torch in place of the e3nn modules that are most of a call once the convolution is fast.
+"""Plain torch in place of e3nn's linear maps on nodes, which take most of the time once the convolution is fast.
 
 e3nn's generated code slices its inputs path by path, and the gradient of each slice is as large as the whole input.
 Under TorchScript it also computes gradients by the weights that forces do not need.
@@ -22,7 +22,7 @@ from .swap import Role, is_a, swap
 Blocks = list[tuple[int, int]]
 """The multiplicity and dimension of each run of equal irreps."""
 
-# Each species costs a few launches, and a GPU does the dense product quickly.
+# Each species costs a few launches, so with more than this a GPU is left to run e3nn's dense product.
 _MOST_SPECIES_OFF_THE_CPU = 8
 
 
@@ -53,11 +53,11 @@ class _Mixing(Role):
                 matrix = _joined([_joined(row, -1) for row in scaled], 0)
                 part = parts[source].unflatten(1, (-1, dim)).transpose(1, 2).flatten(0, 1)
                 if counts is None:
-                    term = part @ matrix
+                    mixed = part @ matrix
                 else:
                     groups = zip(part.split([count * dim for count in counts]), matrix.unbind(1), strict=True)
-                    term = _joined([group @ own for group, own in groups], 0)
-                total = term if total is None else total + term
+                    mixed = _joined([group @ weights for group, weights in groups], 0)
+                total = mixed if total is None else total + mixed
             if total is None:
                 results.append(x.new_zeros(rows, mul * dim))
             else:
@@ -96,12 +96,12 @@ class SpeciesLinear(_Mixing):
 
 
 def _species(y: Tensor) -> tuple[Tensor, list[int], Tensor] | None:
-    """The rows in order of species, how many each species has, and its row of y; if y is no more than that."""
+    """If y depends on the species alone: the order that sorts rows by species, and each species' count and row of y."""
     call = current()
     if call is not None and call.species is not None:
         labels = call.species[0].reshape(-1)[: len(y)]
     elif y.requires_grad or unpack_dual(y).tangent is not None:  # type: ignore[no-untyped-call]
-        # Each row needs its own derivative.
+        # Each row of y needs its own derivative, so equal rows cannot be merged.
         return None
     else:
         labels = y.argmax(1)
@@ -135,6 +135,7 @@ def _joined(parts: Sequence[Tensor], axis: int) -> Tensor:
 
 
 def _runs(irreps: Any) -> list[list[int]]:
+    """The positions in each run of neighbouring equal irreps."""
     return [list(run) for _, run in groupby(range(len(irreps)), lambda at: irreps[at].ir)]
 
 
@@ -171,7 +172,7 @@ def replace_linear(module: Any) -> str | None:
 
 
 def is_self_connection(module: Any) -> bool:
-    return is_a(module, "e3nn", "FullyConnectedTensorProduct") and [term.ir.l for term in module.irreps_in2] == [0]
+    return is_a(module, "e3nn", "FullyConnectedTensorProduct") and [entry.ir.l for entry in module.irreps_in2] == [0]
 
 
 def replace_self_connection(module: Any) -> str | None:

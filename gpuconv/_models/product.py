@@ -1,4 +1,7 @@
-"""An e3nn TensorProduct that gpuconv computes."""
+"""The role of an e3nn TensorProduct that gpuconv computes.
+
+To *measure* a module is to build gpuconv's TensorProduct from it with `from_e3nn`, which runs it to find its signs.
+"""
 
 from __future__ import annotations
 
@@ -17,7 +20,7 @@ from .swap import Role, own_class, refuse_tracing, subclass, swap
 _HOOK = "gpuconv"
 
 
-class Product(Role):
+class ProductRole(Role):
     NAME = "product"
     _gpuconv_tp: TensorProduct | None
     _gpuconv_read: Watch
@@ -78,14 +81,14 @@ class _Unhooked(Role):
 
 
 def _measure(module: Any) -> TensorProduct:
-    """Without its hooks and wrappers, which go on running around the new `forward`."""
+    """Hooks and wrappers are left out: they go on running around the new `forward`, and must not count twice."""
     view: Any = object.__new__(subclass(_Unhooked, own_class(module)))
     vars(view).update({name: value for name, value in vars(module).items() if name != "forward"})
     return TensorProduct.from_e3nn(view)
 
 
-def _measure_again(module: Product, keys: object) -> None:
-    # If the new coefficients are refused, so is every later call.
+def _measure_again(module: ProductRole, keys: object) -> None:
+    # Cleared first, so that if the new coefficients are refused then later calls fail too, and do not use the old.
     module._gpuconv_tp = None
     module._measured()
 
@@ -100,7 +103,7 @@ def _e3nn_class(module: Any) -> Any:
     return next((base for base in found if base.__name__ == "TensorProduct"), None)
 
 
-def replace(module: Any, role: type[Product] = Product) -> str | None:
+def replace(module: Any, role: type[ProductRole] = ProductRole) -> str | None:
     """Returns the reason, if the module is left as it is."""
     if not is_product(module):
         return f"it is a {type(module).__module__}.{type(module).__name__}, not e3nn's TensorProduct"
@@ -108,7 +111,7 @@ def replace(module: Any, role: type[Product] = Product) -> str | None:
         return "it has a forward of its own"
     if hasattr(module, "parametrizations"):
         return "torch has parametrised it"
-    if not isinstance(module, Product):
+    if not isinstance(module, ProductRole):
         try:
             tp = _measure(module)
         except (TypeError, ValueError) as error:

@@ -1,4 +1,4 @@
-"""A radial network that leaves its last layer, or all its work, to the convolution."""
+"""The role of a radial network, which leaves its last layer, or all its work, to the convolution."""
 
 from __future__ import annotations
 
@@ -9,16 +9,17 @@ from torch import Tensor
 
 from .._radial.radial import Radial
 from ..nn._watch import intercepted, warn_once
-from . import layers, tables
-from .call import Call, current
-from .fits import Stored
+from . import layers
+from .call import ModelCall, current
 from .swap import Role
+from .tabulation import tables
+from .tabulation.fits import TableState
 
 
 class Network(Role):
     NAME = "radial network"
     _gpuconv_label: str
-    _gpuconv_table: Stored | None
+    _gpuconv_table: TableState | None
     """None unless it is to be tabulated."""
 
     def forward(self, features: Tensor) -> Any:
@@ -32,9 +33,9 @@ class Network(Role):
 
 
 class Deferred:
-    """Stands for the network's result on its way to the convolution."""
+    """A placeholder for the network's result, which the model passes to the convolution. Nothing has run yet."""
 
-    def __init__(self, network: Network, call: Call, features: Tensor, factor: Tensor | None) -> None:
+    def __init__(self, network: Network, call: ModelCall, features: Tensor, factor: Tensor | None) -> None:
         self.network, self.call, self.features, self.factor = network, call, features, factor
 
     def __mul__(self, factor: Tensor) -> Deferred:
@@ -53,5 +54,5 @@ class Deferred:
             hidden, matrix = torch.nn.functional.pad(hidden, (0, 1), value=1.0), torch.cat([matrix, last.bias[None]])
         if self.factor is not None:
             hidden = hidden * self.factor
-        # On the CPU this was faster than stored weights for every model and size tried, in training too.
+        # Always a Radial where one is possible: on the CPU it is faster than stored weights, in training too.
         return hidden if matrix is None else Radial(hidden, matrix)

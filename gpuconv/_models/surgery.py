@@ -1,4 +1,4 @@
-"""Walks a model, replaces what it can, and logs each decision."""
+"""Goes through a model, replaces what it can, and logs each decision."""
 
 from __future__ import annotations
 
@@ -14,10 +14,11 @@ from .. import nn
 from .._arguments import flag
 from ..interop import type_name
 from ..nn._watch import hooked
-from . import mace, nequip, nodes, product, sevennet, tables
-from .family import Family, Model
+from . import nodes, product
+from .families import Family, ModelRole, mace, nequip, sevennet
 from .radial import Network
 from .swap import Role, is_a, log, own_class, swap, unswap
+from .tabulation import tables
 
 _FAMILIES = (sevennet.FAMILY, nequip.FAMILY, mace.FAMILY)
 
@@ -32,6 +33,8 @@ def role_named(name: str) -> type[Role]:
 
 
 class _Record:
+    """Logs and counts what was replaced, and keeps the reasons for what was left."""
+
     def __init__(self) -> None:
         self.replaced = 0
         self.left: list[str] = []
@@ -77,7 +80,7 @@ def _accelerate(root: Module, tabulate: bool, record: _Record) -> None:
         inside = [layer for layer in module.modules() if layer in layers]
         if inside and (adopted := layers[inside[0]].adopt(module)):
             embeddings |= dict.fromkeys(inside, adopted._embedding())
-    for owner in [*layers, *(module for module in labels if isinstance(module, Model))]:
+    for owner in [*layers, *(module for module in labels if isinstance(module, ModelRole))]:
         for module in owner.modules():
             if module not in settled:
                 settled.add(module)

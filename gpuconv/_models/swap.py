@@ -14,7 +14,7 @@ import torch
 from . import revive
 
 FORMAT = 1
-"""Of pickles. They hold each Role's `NAME`, and the attributes that start with `_PREFIX`."""
+"""The format of pickles. They hold each Role's `NAME` and the attributes that start with `_PREFIX`: rename neither."""
 _PREFIX = "_gpuconv_"
 _NO_TORCHSCRIPT = (
     "the model is accelerated; expected a plain one, as TorchScript cannot call gpuconv: "
@@ -25,7 +25,7 @@ log = logging.getLogger("gpuconv")
 
 
 class Role(torch.nn.Module):
-    """Goes in front of a module's own class, which `super()` then reaches."""
+    """A mixin that goes in front of a module's original class, `_plain`, which `super()` then reaches."""
 
     NAME: ClassVar[str]
     _plain: ClassVar[Any]
@@ -41,7 +41,7 @@ class Role(torch.nn.Module):
         raise RuntimeError(_NO_TORCHSCRIPT)
 
     def _release(self) -> None:
-        """Undo whatever is not an attribute."""
+        """Undo any change that `unswap` would not, such as an added hook."""
 
 
 def refuse_tracing() -> None:
@@ -56,7 +56,7 @@ _SUBCLASSES: dict[tuple[type, type], type] = {}
 
 
 def subclass(role: type, plain: type) -> type:
-    """It keeps the plain name, because MACE tells models apart by that."""
+    """The class with `role` in front of `plain`. It has the latter's name, as MACE tells models apart by that."""
     if (role, plain) not in _SUBCLASSES:
         # torch.jit.trace reads the nearest annotations, and would fail on a Role's before `refuse_tracing` is reached.
         annotations = next(filter(None, map(inspect.get_annotations, plain.__mro__)))
@@ -80,7 +80,7 @@ def unswap(module: Role) -> None:
 
 
 def as_plain(module: Any) -> Any:
-    """A second handle on the same state, which runs the module's own code."""
+    """An object that shares the module's state, and has its original class."""
     view = object.__new__(own_class(module))
     view.__dict__ = module.__dict__
     return view
@@ -97,8 +97,9 @@ def is_a(module: Any, package: str, *names: str) -> bool:
 
     Going by name imports nothing, and also finds the copies of classes that `torch.package` loads.
     """
-    own = own_class(module)
-    if own.__name__ not in names or package not in own.__module__.split(".")[:2] or "forward" in module.__dict__:
+    kind = own_class(module)
+    if kind.__name__ not in names or package not in kind.__module__.split(".")[:2] or "forward" in module.__dict__:
         return False
-    # A patch of the class is a function from another package, whatever `functools.wraps` has named it.
-    return not {package, "torch"}.isdisjoint(getattr(own.forward, "__globals__", {}).get("__name__", "").split(".")[:2])
+    # A patched `forward` shows in its globals, which `functools.wraps` does not disguise.
+    defined_in = getattr(kind.forward, "__globals__", {}).get("__name__", "")
+    return not {package, "torch"}.isdisjoint(defined_in.split(".")[:2])

@@ -1,4 +1,4 @@
-"""The adapter for NequIP."""
+"""Where NequIP keeps its convolutions and radial networks, and the roles that replace them."""
 
 from __future__ import annotations
 
@@ -7,21 +7,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._graph.graph import Graph
-from ..nn._watch import intercepted
-from .call import Call, Embedded, Embedding, current, during
-from .family import Family, Model
-from .product import Product
-from .swap import Role, is_a, swap
+from ..._graph.graph import Graph
+from ...nn._watch import intercepted
+from ..call import Embedded, Embedding, ModelCall, current, during
+from ..product import ProductRole
+from ..swap import Role, is_a, swap
+from . import Family, ModelRole
 
 _EMBEDDING = ("EdgeLengthNormalizer", "BesselEdgeLengthEncoding", "ApplyFactor")
 
 
-class NequIP(Model):
+class NequIP(ModelRole):
     NAME = "nequip model"
 
     def forward(self, input: Any) -> Any:
-        return during(Call(self, self.training), super().forward, input)
+        return during(ModelCall(self, self.training), super().forward, input)
 
     def _embedding(self) -> Embedding | str:
         chain = _chain(self)
@@ -81,7 +81,7 @@ class Interaction(Role):
     edge_mlp: Any
 
     def forward(self, data: Any) -> Any:
-        call = current() or Call()
+        call = current() or ModelCall()
         call.edge_index = data["edge_index"]
         fused = isinstance(self.tp_scatter, Scatter) and self.tp_scatter.tp.fuses() and not intercepted(self.tp_scatter)
         call.network = self.edge_mlp if fused else None
@@ -96,7 +96,7 @@ class Interaction(Role):
 
 class Scatter(Role):
     NAME = "nequip convolution"
-    tp: Product
+    tp: ProductRole
 
     def forward(self, x: Tensor, edge_attr: Tensor, edge_weight: Any, edge_dst: Tensor, edge_src: Tensor) -> Tensor:
         if not self.tp.fuses():
@@ -119,7 +119,7 @@ def _fuse(layer: Any) -> None:
     swap(layer, Interaction)
 
 
-def _adopt(module: Any) -> Model | None:
+def _adopt(module: Any) -> ModelRole | None:
     if not is_a(module, "nequip", "SequentialGraphNetwork"):
         return None
     if chain := _chain(module):

@@ -8,24 +8,24 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._radial.table import Tabulated
-from ..interop.torch import private
-from ..interop.torch.tensors import concrete, to_host
-from ..nn._watch import hooked, intercepted, warn_once
+from ..._radial.table import Tabulated
+from ...interop.torch import private
+from ...interop.torch.tensors import concrete, to_host
+from ...nn._watch import hooked, intercepted, warn_once
+from ..call import Embedding, ModelCall
 from . import fits, probes
-from .call import Call, Embedding
-from .fits import Stored
+from .fits import TableState
 from .isolation import Snapshot, isolated
-from .probes import Live
+from .probes import LiveNetwork
 
 _HOOKED = "while it or its embedding has a hook or a wrapper, or that is edited in place"
 
 
 def fit(network: Any, embedding: Embedding) -> None:
     """Give the network a table for what it computes now, unless it has one. If that fails, its calls try again."""
-    live = Live(network, embedding)
-    network._gpuconv_table = network._gpuconv_table or Stored()
-    if intercepted(network) or any(map(hooked, (*live.modules, *embedding.owners))):
+    live = LiveNetwork(network, embedding)
+    network._gpuconv_table = network._gpuconv_table or TableState()
+    if intercepted(network) or any(map(hooked, (*live.modules, *embedding.bypassed))):
         return _tell(network, _HOOKED)
     try:
         with isolated(live.modules, live.like.device) as snapshot:
@@ -34,8 +34,8 @@ def fit(network: Any, embedding: Embedding) -> None:
         _tell(network, _failed(error))
 
 
-def look_up(network: Any, call: Call, features: Tensor, factor: Tensor | None) -> Tabulated | None:
-    """What stands for the weights, or None if this call needs the network itself."""
+def look_up(network: Any, call: ModelCall, features: Tensor, factor: Tensor | None) -> Tabulated | None:
+    """The table at this call's lengths, or None if the call needs the network itself."""
     if torch.compiler.is_dynamo_compiling():
         return None
     found = _looked_up(network, call, features, factor)
@@ -51,19 +51,19 @@ def _tell(network: Any, reason: str) -> None:
 
 
 def _failed(error: Exception) -> str:
-    """The user's code may fail on our lengths alone. If it fails on the model's too, the exact call raises."""
+    """The user's code may fail only on the probed lengths. If it also fails on the model's, the exact call raises."""
     return f"while it cannot be checked, as it raises {error!r}"
 
 
-def _looked_up(network: Any, call: Call, features: Tensor, factor: Tensor | None) -> Tabulated | str:
-    """The table, or the reason against it. That is empty if there is nothing new to say."""
+def _looked_up(network: Any, call: ModelCall, features: Tensor, factor: Tensor | None) -> Tabulated | str:
+    """The table at this call's lengths, or the reason for not using it, which is "" if there is nothing to log."""
     embedded = call.embedded
     embedding = call.model._embedding() if embedded else ""
     if not embedded or isinstance(embedding, str) or features is not embedded.features or factor is not embedded.factor:
         return "while its input is not the model's own embedding of the lengths"
     lengths = embedded.lengths.reshape(-1)
-    live = Live(network, embedding, lengths)
-    if call.edited() or any(map(hooked, live.modules)) or any(map(intercepted, embedding.owners)):
+    live = LiveNetwork(network, embedding, lengths)
+    if call.edited() or any(map(hooked, live.modules)) or any(map(intercepted, embedding.bypassed)):
         return _HOOKED
     if live.differentiated and lengths.requires_grad and not (features if factor is None else factor).requires_grad:
         return "while its embedding has no gradient by the lengths"
@@ -85,58 +85,58 @@ def _looked_up(network: Any, call: Call, features: Tensor, factor: Tensor | None
         call.sample = probes.sample(embedded, call.span[1])
     try:
         with isolated(live.modules, lengths.device) as snapshot:
-            stored = _checked(network, live, snapshot, call, call.span[1])
+            state = _checked(network, live, snapshot, call, call.span[1])
     except Exception as error:
         return _failed(error)
-    if isinstance(stored, str):
-        return stored
-    assert stored["table"] is not None
+    if isinstance(state, str):
+        return state
+    assert state["table"] is not None
     if trainable:
         lengths = lengths + _Tripwire.apply(network._gpuconv_label, *trainable)  # type: ignore[no-untyped-call]
-    return stored["table"](lengths.to(features.dtype), check=False)
+    return state["table"](lengths.to(features.dtype), check=False)
 
 
-def _checked(network: Any, live: Live, snapshot: Snapshot, call: Call, longest: float) -> Stored | str:
+def _checked(network: Any, live: LiveNetwork, snapshot: Snapshot, call: ModelCall, longest: float) -> TableState | str:
     """One run of the network tells whether it has changed, and whether the table fits this call's own edges."""
-    stored: Stored = network._gpuconv_table
-    fixed, own = stored["lengths"] if "lengths" in stored else fits.fixed_lengths(live.embedding.cutoff), call.sample
+    state: TableState = network._gpuconv_table
+    fixed, sampled = state["lengths"] if "lengths" in state else fits.fixed_lengths(live.embedding.cutoff), call.sample
     if (key := fixed.tobytes()) not in call.probed:
-        call.probed[key] = live.embed(fixed, own)
-    found, snapshot.random = live.probe(call.probed[key]), fits.is_random(stored)
+        call.probed[key] = live.embed(fixed, sampled)
+    found, snapshot.random = live.probe(call.probed[key]), fits.is_random(state)
     if snapshot.changed():
         return "while it changes its own state as it runs"
     # The number of rows may change how a matrix product rounds, so the fixed lengths get a second try alone.
-    seen = stored.get("seen")
+    seen = state.get("seen")
     if found[: len(fixed)].tobytes() != seen and live.probe(live.embed(fixed)).tobytes() != seen:
-        stored = _examine(network, live, snapshot)
-    if stored["problem"]:
+        state = _examine(network, live, snapshot)
+    if state["problem"]:
         return ""
     if live.reaches_outside:
         return "while it depends on a tensor that is being differentiated, and that a table would drop"
-    if not longest <= stored["longest"]:
+    if not longest <= state["longest"]:
         return f"while an edge is longer than the cutoff, {live.embedding.cutoff:g}"
     found = found[len(fixed) :]
     if not live.differentiated:
         found[:, 0] = live.values(call.probed[key])[len(fixed) :]
-    if (excess := fits.excess(stored, own.lengths, found)).max() > 1:
-        stored = _examine(
-            network, live, snapshot, min(own.lengths[excess.argmax()], live.embedding.cutoff * (1 - fits.ROUNDING))
+    if (excess := fits.excess(state, sampled.lengths, found)).max() > 1:
+        state = _examine(
+            network, live, snapshot, min(sampled.lengths[excess.argmax()], live.embedding.cutoff * (1 - fits.ROUNDING))
         )
-        if stored["problem"]:
+        if state["problem"]:
             return ""
-        if not longest <= stored["longest"] or fits.excess(stored, own.lengths, found).max() > 1:
+        if not longest <= state["longest"] or fits.excess(state, sampled.lengths, found).max() > 1:
             return "while it differs from the table at some of the edges"
-    return stored
+    return state
 
 
-def _examine(network: Any, live: Live, snapshot: Snapshot, suspect: float | None = None) -> Stored:
-    stored = network._gpuconv_table = fits.examined(live, network._gpuconv_table, network._gpuconv_label, suspect)
-    snapshot.random = fits.is_random(stored)
-    return stored
+def _examine(network: Any, live: LiveNetwork, snapshot: Snapshot, suspect: float | None = None) -> TableState:
+    state = network._gpuconv_table = fits.examined(live, network._gpuconv_table, network._gpuconv_label, suspect)
+    snapshot.random = fits.is_random(state)
+    return state
 
 
 class _Tripwire(torch.autograd.Function):
-    """A zero that depends on the weights. Autograd visits it only for a derivative by them, which a table lacks."""
+    """A zero that depends on the network's weights, and raises in a derivative by them, which a table lacks."""
 
     generate_vmap_rule = True
 

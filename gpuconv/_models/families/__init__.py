@@ -1,17 +1,17 @@
-"""What an adapter tells `accelerate` about one family of models."""
+"""What `accelerate` needs to know about a family of models. Each file here describes one family as a `FAMILY`."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from .call import Embedding
-from .product import Product
-from .swap import Role, log
+from ..call import Embedding
+from ..product import ProductRole
+from ..swap import Role, log
 
 
-class Model(Role):
-    """The module whose `forward` runs all the layers."""
+class ModelRole(Role):
+    """For the module whose `forward` runs all the layers. It starts a ModelCall."""
 
     def __new__(cls, *arguments: Any, **keywords: Any) -> Any:
         if arguments or keywords:
@@ -30,12 +30,13 @@ class Model(Role):
 class Family(NamedTuple):
     is_layer: Callable[[Any], bool]
     product: str
+    """The dotted path of attributes from a layer to its e3nn TensorProduct."""
     network: str
-    """With `product`, a path from a layer."""
+    """The same, to its radial network."""
     fuse: Callable[[Any], None]
     """Makes a layer call its product as a convolution."""
-    adopt: Callable[[Any], Model | None]
-    """Makes a module open a Call and report its embedding, if it is one of the family's models."""
-    product_role: type[Product] = Product
+    adopt: Callable[[Any], ModelRole | None]
+    """Gives a module its ModelRole, if it is one of the family's models."""
+    product_role: type[ProductRole] = ProductRole
     by_length: Callable[[Any], bool] = lambda layer: True
     """Whether a layer gives its radial network the embedding and nothing else."""

@@ -7,36 +7,40 @@ from typing import TypedDict
 
 import numpy as np
 
-from .._radial.fitting import Reals
-from .._radial.table import RadialTable
+from ..._radial.fitting import Reals
+from ..._radial.table import RadialTable
+from ..swap import log
 from .pieces import Pieces, evaluate, pieces
-from .probes import InFloat64, Live, direction
-from .swap import log
+from .probes import InFloat64, LiveNetwork, direction
 
 # At 1e-5, the forces of 7net-0 on silicon are 7e-5 eV/A off.
 _TOLERANCE = 5e-7
-# Shorter than any bond, in angstroms. The share of the cutoff serves models in larger units.
+# A table starts below any bond: at 0.5 angstroms or, for models in larger units, at a tenth of the cutoff.
 _START, _START_SHARE = 0.5, 0.1
 ROUNDING = 1e-6
 """A float32 length may round to just past the cutoff."""
 _BEYOND = np.array([1 + ROUNDING, 1.01, 1.1, 1.5, 2.0])
 _FIXED, _DENSE = 30, 1024
-"""The lengths that are probed on every call, and after a change."""
-# How much more than one matrix product a whole network may round.
+"""How many lengths are probed on every call, and how many after the network has changed."""
+# A whole network may have this many times the rounding error of one matrix product.
 _MOST_ROUNDINGS = 100
 _RANDOM = "its weights are not a function of each length alone, as with dropout or batch statistics in training mode"
 
 
-class Stored(TypedDict, total=False):
-    """Pickles hold this, and older ones only its table. It is replaced whole, so that no thread sees half of one."""
+class TableState(TypedDict, total=False):
+    """A network's table and what is known of it. It is replaced whole, so that no thread sees half of an update.
+
+    Pickles hold it, so its keys are fixed. Older ones have only "table".
+    """
 
     table: RadialTable | None
-    """The last that was fitted. It is kept while there is a problem, which may pass."""
+    """The last that was fitted. It is kept while there is a problem, which may go away."""
     problem: str
     """Why the network has to run exactly, if it does."""
     lengths: Reals
+    """Those that are probed on every call."""
     seen: bytes
-    """The probe of `lengths`. All the rest holds for as long as the network gives these bits."""
+    """The probe of `lengths`. The other entries are valid for as long as the network gives these bits."""
     longest: float
     """The length up to which the table is right."""
     sums: Pieces
@@ -54,80 +58,83 @@ def fixed_lengths(cutoff: float) -> Reals:
 
 
 def _grid(cutoff: float, count: int) -> Reals:
-    """They are exact in float32, and fall on no round number, where a kink would be."""
+    """Evenly spaced lengths that are exact in float32. They avoid round numbers, where a kink is likely."""
     start = start_of(cutoff)
     return (start + (cutoff - start) * (np.arange(count) + 0.382) / count).astype(np.float32).astype(np.float64)
 
 
-def excess(stored: Stored, lengths: Reals, found: Reals) -> Reals:
-    """How far a probe is from the table at each length. Up to 1 is allowed."""
-    errors = np.abs(found - evaluate(stored["sums"], lengths)) / stored["allowed"]
+def excess(state: TableState, lengths: Reals, found: Reals) -> Reals:
+    """How far a probe is from the table at each length, as a multiple of what is allowed."""
+    errors = np.abs(found - evaluate(state["sums"], lengths)) / state["allowed"]
     # `fmin` turns NaN into infinity.
     worst: Reals = np.fmin(np.maximum(*errors.T), np.inf)
     return worst
 
 
-def examined(live: Live, old: Stored, label: str, suspect: float | None = None) -> Stored:
-    """What holds for the network as it is now. The table is fitted again only if it no longer fits.
+def examined(live: LiveNetwork, old: TableState, label: str, suspect: float | None = None) -> TableState:
+    """The state for the network as it is now. The table is fitted again only if it no longer fits.
 
-    A `suspect` length is probed on every call from now on, so that a change there is seen to pass.
+    A `suspect` is a length where the two differed. Every later call probes it, to notice if the difference goes away.
     """
     cutoff = live.embedding.cutoff
     suspects = old.get("lengths", np.zeros(0))[len(fixed_lengths(cutoff)) :] if suspect is None else np.array([suspect])
-    stored = Stored(table=old.get("table"), problem="", lengths=np.concatenate([fixed_lengths(cutoff), suspects]))
-    stored["seen"] = live.probe(live.embed(stored["lengths"])).tobytes()
+    state = TableState(table=old.get("table"), problem="", lengths=np.concatenate([fixed_lengths(cutoff), suspects]))
+    state["seen"] = live.probe(live.embed(state["lengths"])).tobytes()
     try:
-        _tabulate(live, stored, np.concatenate([_grid(cutoff, _DENSE), suspects]))
+        _tabulate(live, state, np.concatenate([_grid(cutoff, _DENSE), suspects]))
     except ValueError as error:
-        stored["problem"] = str(error)
+        state["problem"] = str(error)
     except Exception as error:
-        # It is the user's code that failed, and it may well run as the model runs it.
-        stored["problem"] = f"it cannot be run in float64: {error!r}"
-    if stored["problem"] and stored["problem"] != old.get("problem"):
-        log.warning("left %s exact: %s", label, stored["problem"])
-    elif not stored["problem"] and stored["table"] is not old.get("table"):
+        # The user's code failed in float64. It may still work in the model's own dtype, so this is no error.
+        state["problem"] = f"it cannot be run in float64: {error!r}"
+    if state["problem"] and state["problem"] != old.get("problem"):
+        log.warning("left %s exact: %s", label, state["problem"])
+    elif not state["problem"] and state["table"] is not old.get("table"):
         again = " again, as its weights changed" if old.get("table") else ""
-        log.info("tabulated %s%s: %r", label, again, stored["table"])
-    return stored
+        log.info("tabulated %s%s: %r", label, again, state["table"])
+    return state
 
 
-def is_random(stored: Stored) -> bool:
-    return stored.get("problem") == _RANDOM
+def is_random(state: TableState) -> bool:
+    return state.get("problem") == _RANDOM
 
 
-def _tabulate(live: Live, stored: Stored, lengths: Reals) -> None:
+def _tabulate(live: LiveNetwork, state: TableState, lengths: Reals) -> None:
     cutoff, start = live.embedding.cutoff, start_of(live.embedding.cutoff)
-    # A few lengths first, as a random network comes here on every call.
+    # A few lengths first, as a network with dropout comes here on every call.
     for some in (lengths[::32], lengths):
         weights = live.weights(some)
         if np.abs(live.weights(some[::-3].copy()) - weights[::-3]).max() > 1e-9 * np.abs(weights).max():
             raise ValueError(_RANDOM)
     with InFloat64():
         precise = live.probe(live.embed(lengths))
-    table = stored["table"]
-    if table is None or table.cutoff != cutoff or _mismatch(stored, lengths, weights, precise):
+    table = state["table"]
+    if table is None or table.cutoff != cutoff or _mismatch(state, lengths, weights, precise):
         _check_slopes(live, lengths, precise)
         breaks = [length for length in live.embedding.breaks if start < length < cutoff]
-        stored["table"] = RadialTable.fit(live.weights, cutoff, start=start, breaks=breaks, tolerance=_TOLERANCE)
-        if mismatch := _mismatch(stored, lengths, weights, precise):
+        state["table"] = RadialTable.fit(live.weights, cutoff, start=start, breaks=breaks, tolerance=_TOLERANCE)
+        if mismatch := _mismatch(state, lengths, weights, precise):
             raise ValueError(mismatch)
 
     inputs = live.embed(lengths)
     rounded = np.abs(live.probe(inputs) - precise).max(axis=0)
     if not live.differentiated:
         rounded[0] = np.maximum(rounded[0], np.abs(live.values(inputs) - precise[:, 0]).max())
-    if not (rounded <= stored["allowed"] + _MOST_ROUNDINGS * live.rounding() * np.abs(precise).max(axis=0)).all():
+    if not (rounded <= state["allowed"] + _MOST_ROUNDINGS * live.rounding() * np.abs(precise).max(axis=0)).all():
         raise ValueError("it gives other weights as the model runs it than in float64, by more than rounding")
-    stored["allowed"] = stored["allowed"] + 4 * rounded
+    state["allowed"] = state["allowed"] + 4 * rounded
 
     # A table is zero past the cutoff. SevenNet's envelope is not, and nor is a network with a bias.
     beyond = np.abs(live.weights(cutoff * _BEYOND))
     vanishes = beyond[0].max() <= ROUNDING * np.abs(weights).max()
-    stored["longest"] = cutoff * (1 + ROUNDING if vanishes else 1 - ROUNDING) if beyond.any() else math.inf
+    state["longest"] = cutoff * (1 + ROUNDING if vanishes else 1 - ROUNDING) if beyond.any() else math.inf
 
 
-def _check_slopes(live: Live, lengths: Reals, precise: Reals) -> None:
-    """Roughly, by differences, which saves a fit. At a kink or in noise the two sides differ, and nothing is said."""
+def _check_slopes(live: LiveNetwork, lengths: Reals, precise: Reals) -> None:
+    """Refuse, before paying for a fit, a network whose autograd slopes are far from its finite differences.
+
+    Lengths where the left and right differences disagree, as at a kink or in noise, do not count.
+    """
     (values, slopes), step = precise.T, 1e-6 * live.embedding.cutoff
     with InFloat64():
         left, right = ((live.values(live.embed(lengths + by)) - values) / by for by in (-step, step))
@@ -143,9 +150,9 @@ def _other_slope(length: float) -> str:
     )
 
 
-def _mismatch(stored: Stored, lengths: Reals, weights: Reals, precise: Reals) -> str | None:
-    """Where the table is not the network in float64, if anywhere. Sets `sums` and `allowed`."""
-    table = stored["table"]
+def _mismatch(state: TableState, lengths: Reals, weights: Reals, precise: Reals) -> str | None:
+    """How the table differs from the network in float64, or None. Sets `sums` and `allowed`."""
+    table = state["table"]
     assert table is not None
     if weights.shape[1] != table.weight_numel:
         return "it changes its number of weights"
@@ -158,9 +165,9 @@ def _mismatch(stored: Stored, lengths: Reals, weights: Reals, precise: Reals) ->
     if not errors.max() <= 2 * _TOLERANCE * largest[0]:
         return f"it has a feature too narrow for a table, near length {lengths[errors.argmax()]:.4g}"
     factors = direction(table.weight_numel)
-    stored["sums"] = pieces(table._knots, table._coefficients @ factors[:, None])
+    state["sums"] = pieces(table._knots, table._coefficients @ factors[:, None])
     # The factors' signs are random, so the errors of the weights add up as those of a random walk do.
-    stored["allowed"] = 4 * _TOLERANCE * largest * np.linalg.norm(factors) + np.finfo(float).tiny
-    if (errors := excess(stored, lengths, precise)).max() > 1:
+    state["allowed"] = 4 * _TOLERANCE * largest * np.linalg.norm(factors) + np.finfo(float).tiny
+    if (errors := excess(state, lengths, precise)).max() > 1:
         return _other_slope(lengths[errors.argmax()])
     return None

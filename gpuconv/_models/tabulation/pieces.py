@@ -7,15 +7,15 @@ from itertools import pairwise
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from .._radial.fitting import Reals
-from ..kernels.form.terms import Knots, basis_polynomials
+from ..._radial.fitting import Reals
+from ...kernels.form.terms import Knots, basis_polynomials
 
 Pieces = tuple[Reals, Reals]
 """Where each interval starts, and (intervals, powers of the distance from there, values and then slopes)."""
 
 
 def pieces(knots: Knots, coefficients: Reals) -> Pieces:
-    """The last is zero, and starts just past the cutoff."""
+    """The polynomials of a spline. An extra one, which is zero, starts just past the cutoff."""
     starts, blocks, first, powers = [], [], 0, np.arange(knots.degree + 1)
     for (begin, end), count in zip(pairwise(knots.bounds), knots.intervals, strict=True):
         windows = sliding_window_view(coefficients[first : first + count + knots.degree], len(powers), axis=0)

@@ -1,4 +1,4 @@
-"""The adapter for SevenNet."""
+"""Where SevenNet keeps its convolutions and radial networks, and the roles that replace them."""
 
 from __future__ import annotations
 
@@ -7,17 +7,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .call import Call, Embedded, Embedding, current, during
-from .family import Family, Model
-from .product import Product
-from .swap import Role, is_a, swap
+from ..call import Embedded, Embedding, ModelCall, current, during
+from ..product import ProductRole
+from ..swap import Role, is_a, swap
+from . import Family, ModelRole
 
 
-class SevenNet(Model):
+class SevenNet(ModelRole):
     NAME = "sevennet model"
 
     def forward(self, input: Any) -> Any:
-        return during(Call(self, self.training), super().forward, input)
+        return during(ModelCall(self, self.training), super().forward, input)
 
     def _embedding(self) -> Embedding | str:
         found: list[Any] = [child for child in self.children() if isinstance(child, EdgeEmbedding)]
@@ -48,7 +48,7 @@ class EdgeEmbedding(Role):
 
 class Convolution(Role):
     NAME = "sevennet convolution"
-    convolution: Product
+    convolution: ProductRole
     weight_nn: Any
     denominator: Tensor
     key_x: str
@@ -58,7 +58,7 @@ class Convolution(Role):
     is_parallel: bool
 
     def forward(self, data: Any) -> Any:
-        call = current() or Call()
+        call = current() or ModelCall()
         call.network = self.weight_nn if self.convolution.fuses() else None
         if call.network is None:
             return super().forward(data)
@@ -77,7 +77,7 @@ def _fuse(layer: Any) -> None:
     swap(layer, Convolution)
 
 
-def _adopt(module: Any) -> Model | None:
+def _adopt(module: Any) -> ModelRole | None:
     if not is_a(module, "sevenn", "AtomGraphSequential"):
         return None
     for child in module.children():

@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from torch.nn import Module
 
-from ..interop.torch import private
-from .call import version
+from ...interop.torch import private
+from ..call import version
 
-# Another thread may be setting these.
+# Attributes that are never restored, because another thread may be setting them.
 _SHARED = ("_gpuconv_table", "training")
 
 
@@ -32,7 +32,7 @@ class Snapshot:
         if device.type == "cuda":
             self._states.append(torch.cuda.get_rng_state(device))
         self.random = False
-        """To be set if the modules draw random numbers. Otherwise any that were drawn are another thread's."""
+        """To be set if the modules draw random numbers. If not, the generator is left alone for other threads."""
 
     def changed(self) -> bool:
         return bool(self._differences()) or any(version(one) != before for one, before, _ in self._buffers)
@@ -65,7 +65,7 @@ class Snapshot:
 
 @contextmanager
 def isolated(modules: Sequence[Module], device: torch.device) -> Iterator[Snapshot]:
-    """Autograd is on inside, and activation checkpointing sees nothing that it saves."""
+    """A context for probes: autograd is on, and the tensors that it saves are hidden from activation checkpointing."""
     hooks = torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, torch.Tensor.detach)
     with (
         private.no_transforms(),

@@ -1,6 +1,6 @@
 """Runs a live radial network, and the embedding before it, on lengths of our own.
 
-No copy or fingerprint of a module sees all that it depends on: closures, globals, caches. What it computes does.
+Running it is the only sure way to see that it has changed: a copy or a hash would miss closures, globals and caches.
 """
 
 from __future__ import annotations
@@ -17,16 +17,16 @@ from torch.autograd.forward_ad import unpack_dual
 from torch.nn import Module
 from torch.overrides import TorchFunctionMode
 
-from .._radial.fitting import Reals
-from ..interop.torch.tensors import to_host
-from . import layers
-from .call import Embedded, Embedding, during
-from .swap import as_plain
+from ..._radial.fitting import Reals
+from ...interop.torch.tensors import to_host
+from .. import layers
+from ..call import Embedded, Embedding, during
+from ..swap import as_plain
 
 _CELLS = 8192
 # A call's sample may have this many edges, or this share of them if that is more.
 _LEAST_SAMPLE, _SAMPLE_SHARE = 256, 1 / 32
-# Cotangents of very different sizes show a backward pass that clips or normalises. Powers of two round nothing.
+# Cotangents of very different sizes expose a backward pass that clips or normalises. Powers of two add no rounding.
 _GAINS = np.array([2.0**-16, 1.0, 2.0**16])
 
 
@@ -68,7 +68,7 @@ class Inputs(NamedTuple):
     gains: Tensor
 
 
-class Live:
+class LiveNetwork:
     """A network and its embedding, during one call. `lengths` are the call's, and give the dtype and the device."""
 
     def __init__(self, network: Module, embedding: Embedding, lengths: Tensor | None = None) -> None:
@@ -84,15 +84,15 @@ class Live:
         self.reaches_outside = False
         """Whether a probe depended on a tensor that is being differentiated, and that the modules do not hold."""
 
-    def embed(self, lengths: Reals, own: Sample | None = None) -> Inputs:
-        """The rows of `own` come last, with the values that the model gave them."""
-        every = lengths if own is None else np.concatenate([lengths, own.lengths])
+    def embed(self, lengths: Reals, sampled: Sample | None = None) -> Inputs:
+        """The rows of `sampled` come last, with the values that the model gave them."""
+        every = lengths if sampled is None else np.concatenate([lengths, sampled.lengths])
         leaf = torch.tensor(every, dtype=self.like.dtype, device=self.like.device, requires_grad=True)
         features, factor = self._embedded(leaf)
-        if own is not None:
-            features = _ending_in(features, own.features)
-            factor = None if factor is None or own.factor is None else _ending_in(factor, own.factor)
-        # Under autocast they would overflow.
+        if sampled is not None:
+            features = _ending_in(features, sampled.features)
+            factor = None if factor is None or sampled.factor is None else _ending_in(factor, sampled.factor)
+        # Under autocast the large gains would overflow.
         gains = np.ones(len(every)) if self._autocasts() else _GAINS[np.arange(len(every)) % len(_GAINS)]
         return Inputs(leaf, features, factor, leaf.new_tensor(gains))
 
@@ -126,7 +126,7 @@ class Live:
             offset = None if last.bias is None else (last.bias * factors).sum()
             with torch.autocast(wide.device.type, enabled=False) if self._autocasts() else nullcontext():
                 factors = last.weight.mv(factors) * last.scale
-        # No matrix product, which autocast and TF32 would round.
+        # Not a matrix product, which autocast and TF32 would round.
         sums: Tensor = (rows * factors).sum(1)
         sums = sums if offset is None else sums + offset
         return sums if factor is None else sums * factor[:, 0]
@@ -150,6 +150,7 @@ class Live:
 
 
 def _ending_in(rows: Tensor, last: Reals) -> Tensor:
+    """`rows` with its final rows' values replaced by `last`, and its derivatives unchanged."""
     values = torch.cat([rows.detach()[: -len(last)], rows.new_tensor(last)])
     return values + (rows - rows.detach())
 

@@ -1,4 +1,4 @@
-"""The adapter for MACE."""
+"""Where MACE keeps its convolutions and radial networks, and the roles that replace them."""
 
 from __future__ import annotations
 
@@ -6,23 +6,24 @@ from typing import Any
 
 from torch import Tensor
 
-from .call import Call, Embedded, Embedding, current, during
-from .family import Family, Model
-from .product import Product
-from .swap import Role, is_a, own_class, swap
+from ..call import Embedded, Embedding, ModelCall, current, during
+from ..product import ProductRole
+from ..swap import Role, is_a, own_class, swap
+from . import Family, ModelRole
 
+# The layers whose radial network reads the edge's length alone, and those where it also reads the nodes.
 _BY_LENGTH = tuple(f"RealAgnostic{kind}InteractionBlock" for kind in ("", "Residual", "Density", "DensityResidual"))
 _BY_MORE = tuple(f"RealAgnostic{kind}InteractionBlock" for kind in ("AttResidual", "ResidualNonLinear"))
 
 
-class MACE(Model):
+class MACE(ModelRole):
     NAME = "mace model"
     radial_embedding: Any
 
     def forward(self, data: Any, *arguments: Any, **keywords: Any) -> Any:
         # MACE takes no notice of `Module.training`.
         training = arguments[0] if arguments else keywords.get("training", False)
-        return during(Call(self, training), super().forward, data, *arguments, **keywords)
+        return during(ModelCall(self, training), super().forward, data, *arguments, **keywords)
 
     def _embedding(self) -> Embedding | str:
         block: Any = self.radial_embedding
@@ -48,7 +49,7 @@ class RadialEmbedding(Role):
         return features, factor
 
 
-class Convolution(Product):
+class Convolution(ProductRole):
     NAME = "mace convolution"
 
     def __call__(self, x: Tensor, y: Tensor, weight: Any = None, edge_index: Tensor | None = None) -> Any:
@@ -62,18 +63,18 @@ class Convolution(Product):
     def forward(self, x: Tensor, y: Tensor, weight: Any = None, edge_index: Tensor | None = None) -> Tensor:
         if edge_index is None:
             return super().forward(x, y, weight)
-        return self.convolve(x, y, weight, (current() or Call()).graph(edge_index, 0, x.shape[0]))
+        return self.convolve(x, y, weight, (current() or ModelCall()).graph(edge_index, 0, x.shape[0]))
 
 
 class Interaction(Role):
-    """Activation checkpointing runs a layer again outside the model's call, and it has to do the same there."""
+    """It starts a ModelCall if there is none, as when activation checkpointing runs the layer again on its own."""
 
     NAME = "mace interaction"
     conv_tp: Any
     conv_tp_weights: Any
 
     def forward(self, *arguments: Any, **keywords: Any) -> Any:
-        call = current() or Call()
+        call = current() or ModelCall()
         call.network = self.conv_tp_weights if self.conv_tp.fuses() else None
         return during(call, super().forward, *arguments, **keywords)
 
@@ -88,7 +89,7 @@ def unfuse(module: Any) -> None:
         del module.conv_fusion
 
 
-def _adopt(module: Any) -> Model | None:
+def _adopt(module: Any) -> ModelRole | None:
     ours = any(base.__module__ == "mace.modules.models" for base in own_class(module).__mro__)
     if not ours or not hasattr(module, "radial_embedding"):
         return None

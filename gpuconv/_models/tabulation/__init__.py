@@ -1,0 +1,6 @@
+"""`accelerate(tabulate=True)`: replaces a radial network with a RadialTable for as long as the two agree.
+
+The network belongs to the user and may change at any time, so each call *probes* it: it runs the network on a few
+lengths, and reduces the weights at each to one sum and its slope. `tables` decides from the probe whether to use the
+table, to fit it again (`fits`), or to run the network *exactly*, that is, with no table.
+"""
