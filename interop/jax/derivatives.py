@@ -100,7 +100,7 @@ def _types(*operands: Any, of: Sum, batch: Shape, partitioning: Partitioning | N
 
 
 def _lower(
-    target: internals.Target, *operands: Any, of: Sum, batch: Shape, partitioning: Partitioning | None
+    target: internals.LoweringTarget, *operands: Any, of: Sum, batch: Shape, partitioning: Partitioning | None
 ) -> list[Any]:
     local = partial(_lower_shard, target.platform, of, batch)
     identity = repr([(summand.operation.text, summand.values, summand.results) for summand in of.summands])

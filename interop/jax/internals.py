@@ -27,7 +27,7 @@ Rule = Callable[..., Any]
 is_undefined: Callable[[Any], bool] = is_undefined_primal
 
 
-class Target(NamedTuple):
+class LoweringTarget(NamedTuple):
     """What a primitive is being lowered for."""
 
     platform: str
@@ -47,7 +47,7 @@ def primitive(
     transpose: Rule | None = None,
     prune: Rule | None = None,
 ) -> Any:
-    """A primitive with several results. `lower` is a traceable function that first takes a Target."""
+    """A primitive with several results. `lower` is a traceable function that first takes a LoweringTarget."""
     made: Any = Primitive(name)
     made.multiple_results = True
     made.def_impl(partial(apply_primitive, made))
@@ -64,13 +64,13 @@ def primitive(
 
 
 def _lowered(lower: Rule, platform: str, context: Any, *operands: Any, **parameters: Any) -> Any:
-    module, target = context.module_context, Target(platform, False, False)
+    module, target = context.module_context, LoweringTarget(platform, False, False)
     axes = module.axis_context
     explicit = any(kind.sharding.mesh.are_all_axes_explicit for kind in context.avals_in)
     if isinstance(axes, ShardingContext) and axes.num_devices > 1 and not explicit:
         backend = None if module.lowering_parameters.for_export else module.backend
         devices = tuple(backend.devices()[: axes.num_devices]) if backend else ()
-        target = Target(platform, True, len(devices) == axes.num_devices)
+        target = LoweringTarget(platform, True, len(devices) == axes.num_devices)
         if target.compiled_here:
             # `custom_partitioning` wants devices, but only their count matters. Asking jax for the real ones would
             # bar every program that calls gpuconv from abstract meshes, and from having more than one mesh.

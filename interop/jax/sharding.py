@@ -20,7 +20,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from ...kernels.form.form import EDGE
 from . import meshes
-from .internals import Target
+from .internals import LoweringTarget
 
 Labels = tuple[str | None, ...]
 """For each axis of an array: EDGE, a batch axis's label, or None if every shard needs all of it."""
@@ -118,7 +118,7 @@ def typed(types: Sequence[Any], signature: Signature, partitioning: Partitioning
 
 
 def lower(
-    target: Target,
+    target: LoweringTarget,
     partitioning: Partitioning | None,
     local: Local,
     identity: str,
@@ -146,7 +146,9 @@ def _explicit(partitioning: Partitioning, local: Local, signature: Signature, op
         return list(sharded(*map(moved, operands, map(partitioning.sharding, signature.operands))))
 
 
-def _automatic(target: Target, local: Local, identity: str, signature: Signature, operands: Sequence[Any]) -> list[Any]:
+def _automatic(
+    target: LoweringTarget, local: Local, identity: str, signature: Signature, operands: Sequence[Any]
+) -> list[Any]:
     if not target.compiled_here:
         raise ValueError(
             "the program is for export, or for devices that are not here, and has automatic mesh axes; "

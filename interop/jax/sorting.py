@@ -48,7 +48,7 @@ def _types(*indices: Any, owners: Sequence[str], counts: Sequence[Any], partitio
 
 
 def _lower(
-    target: internals.Target,
+    target: internals.LoweringTarget,
     *indices: Any,
     owners: Sequence[str],
     counts: Sequence[Any],
