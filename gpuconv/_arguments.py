@@ -10,6 +10,7 @@ from itertools import combinations, permutations
 from typing import Any, TypeVar, cast
 
 import numpy as np
+from numpy.typing import NDArray
 
 from .interop import describe, framework_of, type_name
 from .interop.framework import Framework
@@ -63,6 +64,24 @@ def real(name: str, value: Any) -> float:
 
 def dtype_name(framework: Framework | None, array: Any) -> str:
     return framework.dtype_name(array) if framework else str(array.dtype)
+
+
+def index_dtype(name: str, array: Any, framework: Framework | None = None) -> None:
+    if (dtype := dtype_name(framework, array)) not in ("int32", "int64"):
+        raise TypeError(f"{name} has dtype {dtype}; expected int32 or int64")
+
+
+def refuse_out_of_range(name: str, indices: NDArray[Any], count: int, bound: str) -> None:
+    """Raise for the first index that is not below `count`, if there is one. `bound` says so in the caller's words."""
+    if indices.min(initial=0) < 0 or indices.max(initial=-1) >= count:
+        at = np.argwhere((indices < 0) | (indices >= count))[0].tolist()
+        raise IndexError(f"{name}{at} is {indices[(*at,)]}; expected 0 <= {bound}")
+
+
+def constant_result(function: T) -> T:
+    """Has torch.compile call it once and keep the result, as `torch.compiler.assume_constant_result` does."""
+    vars(function)["_dynamo_marked_constant"] = True
+    return function
 
 
 def common_dtype(arrays: Mapping[str, Any], framework: Framework | None = None) -> str:

@@ -4,16 +4,27 @@ from __future__ import annotations
 
 from typing import Any
 
-import numpy as np
-
 from ._arguments import gradient_names, instance
-from ._calls import eager, traced
+from ._calls import run
+from ._calls.request import Request
 from ._graph.graph import Graph
 from ._options import Options
 from ._product.tensor_product import TensorProduct
-from ._product.weights import Weights, unpack
+from ._product.weights import unpack
 from ._radial.radial import Radial
-from .interop import framework_of
+from .kernels.schedule.storage import partial_name
+
+# The place of each result in the argument `out`.
+_OUTS = {
+    "z": "out",
+    "x": "out[0]",
+    "y": "out[1]",
+    "w": "out[2]",
+    "lengths": "out[2]",
+    "hidden": "out[2].hidden",
+    "matrix": "out[2].matrix",
+}
+_LABELS = {partial_name(operand): label for operand, label in _OUTS.items()}
 
 
 def conv(
@@ -51,7 +62,11 @@ def conv(
     array([[ 0.,  0.],
            [11., 22.]])
     """
-    return _run(tp, (), x, y, w, (), graph, None if out is None else (out,), stream, options)[0]
+    product = instance("tp", tp, TensorProduct)._product
+    source, weights, extras = unpack(product, w)
+    arrays, edges = {"x": x, "y": y, **weights}, instance("graph", graph, Graph)._edges
+    outs = {} if out is None else {partial_name("z"): out}
+    return run(Request(product.convolution((), source), arrays, extras, options, edges, _LABELS, outs, stream))[0]
 
 
 def conv_vjp(
@@ -77,17 +92,15 @@ def conv_vjp(
     The other arguments are those of `conv`. For a Radial, dw is a Radial of the gradients by `hidden` and
     `matrix`. For a table, it is the derivative by each edge's length.
     """
-    names = gradient_names(wrt)
-    outs = None
-    if out is not None:
-        if not isinstance(out, tuple | list) or len(out) != 3:
-            came = f"{len(out)} items" if isinstance(out, tuple | list) else f"type {type(out).__name__}"
-            raise TypeError(f"out has {came}; expected a tuple (dx, dy, dw) of arrays or None")
-        for at, name in enumerate("xyw"):
-            if out[at] is not None and name not in names:
-                raise ValueError(f"out[{at}] is given; expected None, as wrt is {wrt!r} and lacks {name!r}")
-        outs = tuple(out["xyw".index(name)] for name in names)
-    results = _run(tp, names, x, y, w, (dz,), graph, outs, stream, options)
+    names, product = gradient_names(wrt), instance("tp", tp, TensorProduct)._product
+    source, weights, extras = unpack(product, w)
+    outs = {} if out is None else _named_outs(out, wrt, tuple(weights))
+    if w is None and "w" in names:
+        names = names[:-1]
+        if not names:
+            return None, None, None
+    arrays, edges = {"x": x, "y": y, **weights, "dz": dz}, instance("graph", graph, Graph)._edges
+    results = run(Request(product.convolution(names, source), arrays, extras, options, edges, _LABELS, outs, stream))
     dx = results.pop(0) if "x" in names else None
     dy = results.pop(0) if "y" in names else None
     if results and isinstance(w, Radial):
@@ -95,44 +108,19 @@ def conv_vjp(
     return dx, dy, results.pop() if results else None
 
 
-def _run(
-    tp: TensorProduct,
-    wrt: tuple[str, ...],
-    x: Any,
-    y: Any,
-    w: Any,
-    dz: tuple[Any, ...],
-    graph: Graph,
-    outs: tuple[Any, ...] | None,
-    stream: Any,
-    options: Options | None,
-) -> list[Any]:
-    """`outs` has an entry for each of `wrt`, or for z."""
-    product = instance("tp", tp, TensorProduct)._product
-    weights = unpack(product, w)
-    inputs = {"x": x, "y": y, **weights.arrays}
-    given = {} if outs is None else _named_outs(wrt, outs, weights)
-    if dz:
-        inputs["dz"], wrt = dz[0], wrt[:-1] if w is None and "w" in wrt else wrt
-        if not wrt:
-            return []
-    framework = None if type(x) is np.ndarray else framework_of(x)
-    if framework is None:
-        return eager.run(product, wrt, inputs, weights, graph, given, stream, options)
-    if stream is not None:
-        raise TypeError(f"stream is given; expected None, as calls run on the stream that {framework.NAME} is using")
-    if given:
-        raise TypeError(f"out is given; expected None, as {framework.NAME} allocates the results")
-    return traced.convolve(framework, product, wrt, inputs, weights, instance("graph", graph, Graph), options)
-
-
-def _named_outs(wrt: tuple[str, ...], outs: tuple[Any, ...], weights: Weights) -> dict[str, Any]:
-    named = {letter: out for letter, out in zip(wrt or "z", outs, strict=True) if out is not None}
-    if "w" in named and "matrix" in weights.arrays:
-        radial = instance("out[2]", named.pop("w"), Radial)
-        named |= {"hidden": radial.hidden, "matrix": radial.matrix}
-    elif "w" in named and weights.arrays:
-        named[next(iter(weights.arrays))] = named.pop("w")
-    elif "w" in named:
+def _named_outs(out: Any, wrt: str, weights: tuple[str, ...]) -> dict[str, Any]:
+    """`conv_vjp`'s out, as a Request takes it. `weights` are the operands that stand for w."""
+    if not isinstance(out, tuple | list) or len(out) != 3:
+        came = f"{len(out)} items" if isinstance(out, tuple | list) else f"type {type(out).__name__}"
+        raise TypeError(f"out has {came}; expected a tuple (dx, dy, dw) of arrays or None")
+    for at, name in enumerate("xyw"):
+        if out[at] is not None and name not in wrt:
+            raise ValueError(f"out[{at}] is given; expected None, as wrt is {wrt!r} and lacks {name!r}")
+    named, dw = {name: array for name, array in zip("xy", out, strict=False) if array is not None}, out[2]
+    if dw is not None and not weights:
         raise ValueError("out[2] is given; expected None, as w is")
-    return named
+    if dw is not None and "matrix" in weights:
+        named |= {"hidden": instance("out[2]", dw, Radial).hidden, "matrix": dw.matrix}
+    elif dw is not None:
+        named[weights[0]] = dw
+    return {partial_name(name): array for name, array in named.items()}

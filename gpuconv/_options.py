@@ -48,7 +48,7 @@ class Options:
 
     @property
     def _key(self) -> tuple[int | None, int | None, bool, int | None, bool]:
-        """The fields of `Settings`."""
+        """The fields of `Settings`, as a plain tuple: it is quick to make and to hash, and torch.compile can pin it."""
         if type(self.workspace_limit) is _Default:
             return DEFAULT_LIMIT, self.threads, self.deterministic, self.fusion_limit, False
         return self.workspace_limit, self.threads, self.deterministic, self.fusion_limit, True
@@ -63,6 +63,8 @@ class Options:
             vars(self)["workspace_limit"] = _DEFAULT_LIMIT
 
 
+# Early pickles lack some fields, and read the class's defaults. A factory leaves none there.
+Options.workspace_limit = _DEFAULT_LIMIT
 _DEFAULT = Options()
 
 

@@ -1,168 +1,183 @@
-"""Checks a convolution's arguments and runs it, on NumPy or CuPy arrays.
+"""Runs a Request on NumPy or CuPy arrays.
 
 All that follows from types, shapes and strides is worked out once and kept, so a repeated call only
-allocates its outputs and supplies addresses.
+allocates its results and supplies addresses.
 """
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
-from math import gcd
 from operator import is_not
 from typing import Any, NamedTuple
 
-from .._arguments import common_dtype, instance
-from .._graph.graph import Graph
-from .._graph.resident import Resident
-from .._options import Options, options_or_default
-from .._product.lowering import Product, convolution
-from .._product.shapes import convolution_shapes, wrong_shape
-from .._product.weights import Weights
-from ..interop import adopted, common_device, hand_back
+import numpy as np
+
+from .._graph.sorted_edges import DeviceEdges
+from .._options import options_or_default
+from ..interop import adopted, common_device, device_of, hand_back
 from ..interop.device import Device
+from ..kernels.form.csr import MAX_COUNT, lookup_name
+from ..kernels.form.form import EDGE, SHARED
 from ..kernels.form.settings import Settings
-from ..kernels.form.terms import TYPES
 from ..kernels.memo import CALLS
 from ..kernels.runtime.call import Call
 from ..kernels.runtime.protocols import View
 from ..kernels.runtime.workspace import MANAGER
 from ..kernels.schedule.storage import partial_name
-
-_OUTS = {"z": "out", "x": "out[0]", "y": "out[1]", "hidden": "out[2].hidden", "matrix": "out[2].matrix"}
-
-
-class _Checked:
-    """A call whose arguments are right. `wrt` is empty for the forward pass."""
-
-    def __init__(
-        self,
-        product: Product,
-        wrt: tuple[str, ...],
-        inputs: dict[str, Any],
-        weights: Weights,
-        graph: Any,
-        outs: dict[str, Any],
-        options: Any,
-    ) -> None:
-        instance("graph", graph, Graph)
-        self.settings = Settings(*options_or_default(options)._key)
-        given = [(name, name.removeprefix("d"), array) for name, array in inputs.items()]
-        given += [(_label(name), name, array) for name, array in outs.items()]
-        arrays = {label: array for label, _, array in given}
-        device = common_device(arrays)
-        if graph._resident is None or graph._resident.device != device:
-            raise TypeError(
-                f"graph was built from {graph._describe()}; expected {device}, as x is: use graph.to(like=x)"
-            )
-        weights.check_dtype(str(inputs["x"].dtype))
-        dtype = common_dtype(arrays)
-        self.dtype, self.itemsize = inputs["x"].dtype, inputs["x"].itemsize
-        shapes = convolution_shapes(product, weights.source, graph)
-        for label, operand, array in given:
-            if array.shape != shapes[operand]:
-                raise wrong_shape(product, label, operand, array.shape, shapes[operand])
-        self.wanted = weights.wanted(wrt) or ("z",)
-        self.shapes = [shapes[operand] for operand in self.wanted]
-        self.names = [*inputs, *map(partial_name, self.wanted)]
-        self.names += ["table"] * bool(weights.table) + [TYPES] * bool(weights.source.types)
-        self.problem = convolution(product, wrt, dtype, weights.source)
-        self.calls: dict[tuple[int, ...], _Bound] = {}
-        self.in_place: _Bound | None = None
-        """Set once a call has needed no copy."""
-
-    def bind(self, edges: Resident, views: Sequence[View], capturing: bool) -> _Bound:
-        if (key := tuple(view.stride for view in views)) not in self.calls:
-            strides = dict(zip(self.names, key, strict=True))
-            call = Call(edges.device.runtime, self.problem, edges.counts, strides, self.settings, capturing)
-            self.calls[key] = _Bound(call, [self.names.index(name) for name in call.plan.arrays])
-        return self.calls[key]
+from .block import row_index
+from .request import Request, shapes_of
 
 
 class _Bound(NamedTuple):
     call: Call
     used: list[int]
+    """Where each address that it takes is in `_Checked.names`."""
 
 
-def run(
-    product: Product,
-    wrt: tuple[str, ...],
-    inputs: dict[str, Any],
-    weights: Weights,
-    graph: Graph,
-    outs: dict[str, Any],
-    stream: Any,
-    options: Options | None,
-) -> list[Any]:
-    """`inputs` and `outs` are by operand."""
-    edges: Any
+class _Checked:
+    """What is known of every Request with the same recipe, options, sizes and array signatures."""
+
+    def __init__(self, request: Request) -> None:
+        self.settings = Settings(*options_or_default(request.options)._key)
+        recipe, graph, arrays = request.recipe, request.graph, {**request.arrays, **request.outs}
+        self.device = common_device(request.labelled(arrays))
+        if graph is not None and not (isinstance(graph, DeviceEdges) and graph.device == self.device):
+            raise request.wrong_graph(self.device)
+        dtype = request.check_dtype(arrays)
+        self.dtype, self.itemsize = arrays["x"].dtype, arrays["x"].itemsize
+        shapes, leading = request.check_shapes(arrays)
+        self.shared = {name for name, shape in shapes.items() if shape.index == SHARED}
+        self.results = {partial_name(name): (*leading[name], *shapes[name].row) for name in recipe.wanted}
+        rows = {name: math.prod(axes) for name, axes in leading.items()}
+        # Kernels see each input and result as a matrix.
+        self.matrices = [(rows[name], shapes[name].width) for name in (*request.arrays, *recipe.wanted)]
+
+        self.counts = dict(request.counts)
+        self.edge_axes = (self.counts[EDGE],) if self.counts else leading["z"]
+        self.repeated: dict[str, tuple[int, ...]] = {}
+        if not self.counts:
+            if rows["z"] > MAX_COUNT:
+                raise ValueError(f"{shapes_of(arrays)}, which give {rows['z']} rows; expected at most {MAX_COUNT}")
+            self.repeated = {name: leading[name] for name in arrays if rows[name] not in (1, rows["z"])}
+            self.counts = {EDGE: rows["z"]} | {row_index(name): rows[name] for name in self.repeated}
+        self.problem = recipe._replace(repeated=tuple(self.repeated)).problem(dtype)
+        self.names = [*request.arrays, *self.results, *(extra.name for extra in request.extras)]
+        self.names += [lookup_name(EDGE, row_index(name)) for name in self.repeated]
+        self.calls: dict[tuple[int, ...], _Bound] = {}
+        self.in_place: _Bound | None = None
+        """Set once a call has needed no copy."""
+
+    def row_numbers(self, device: Device) -> list[Any]:
+        """For each repeated operand, its row for each row of the result."""
+        xp = device.namespace
+        numbers = [xp.arange(math.prod(axes), dtype=np.int32).reshape(axes) for axes in self.repeated.values()]
+        return [xp.broadcast_to(array, self.edge_axes).ravel() for array in numbers]
+
+    def views(self, device: Device, arrays: Sequence[Any]) -> list[View]:
+        """An array whose rows are not contiguous and aligned is copied."""
+        views = [device.view(array.reshape(shape)) for array, shape in zip(arrays, self.matrices, strict=False)]
+        # A single row broadcasts, by a stride of 0.
+        views = [view._replace(stride=0) if len(view.owner) == 1 else view for view in views]
+        return views + [device.view(array) for array in arrays[len(views) :]]
+
+    def bind(self, device: Device, views: Sequence[View], capturing: bool) -> _Bound:
+        if (key := tuple(view.stride for view in views)) not in self.calls:
+            strides = dict(zip(self.names, key, strict=True))
+            call = Call(device.runtime, self.problem, self.counts, strides, self.settings, capturing)
+            self.calls[key] = _Bound(call, [self.names.index(name) for name in call.plan.addresses if name in strides])
+        return self.calls[key]
+
+
+def run(request: Request) -> list[Any]:
+    recipe, inputs, extras, options, edges, _, outs, stream, species = request
+    device: Any
     try:
-        edges = graph._resident
-        signature = edges.device.signature
-        key = (product.text, wrt, weights.source, edges.key, options and options._key, *map(signature, inputs.values()))
-        key += (len(inputs), *outs, *map(signature, outs.values()))
+        if edges is None:
+            device = device_of("x", inputs["x"])
+            sizes = (device.number, *request.counts.values())
+        else:
+            device, sizes = edges.device, edges.key  # type: ignore[union-attr]
+        signature = device.signature
+        key = (recipe[0].digest, recipe[1:], sizes, options and options._key, *map(signature, inputs.values()))
+        if outs:
+            key += (*outs, *map(signature, outs.values()))
         checked = CALLS.get(key)
     except (AttributeError, TypeError):
-        key, checked = (), None
+        key, checked = (), None  # These are not NumPy's or CuPy's arrays, or the checks below will say what is wrong.
     if checked is None:
-        own_inputs = {name: adopted(name, array, stream) for name, array in inputs.items()}
-        own_outs = {name: adopted(_label(name), array, stream, written=True) for name, array in outs.items()}
-        if any(map(is_not, (*own_inputs.values(), *own_outs.values()), (*inputs.values(), *outs.values()))):
-            results = run(product, wrt, own_inputs, weights, graph, own_outs, stream, options)
-            for given, own in ((inputs, own_inputs), (outs, own_outs)):
-                for name in given:
-                    hand_back(name, given[name], own[name], stream)
-            return [outs.get(name, result) for name, result in zip(weights.wanted(wrt) or "z", results, strict=True)]
-        checked = _Checked(product, wrt, inputs, weights, graph, outs, options)
-    device = edges.device
+        if (results := _run_foreign(request)) is not None:
+            return results
+        checked = _Checked(request)
     if outs:
-        _check_outs(device, inputs if weights.types is None else inputs | {TYPES: adopted(TYPES, weights.types)}, outs)
+        _check_outs(device, request, checked)
 
     with device.active(stream) as queue:
-        extras = weights.on_device(device, inputs, (graph.num_edges,), queue.capturing, stream)
-        shapes = zip(checked.wanted, checked.shapes, strict=True)
-        results = [outs[name] if name in outs else device.empty(shape, checked.dtype) for name, shape in shapes]
-        arrays = (*inputs.values(), *results, *extras)
-        if queue.capturing:
-            MANAGER.hold(queue, arrays)
-        addresses = [device.address(array) for array in arrays]
-        if checked.in_place and not gcd(*addresses[: len(arrays) - len(extras)]) % checked.itemsize:
-            edges.run(checked.in_place.call, queue, [addresses[at] for at in checked.in_place.used])
-        elif not graph.num_edges:
+        if species is not None:
+            edges = species.on_device(device, inputs["x"], queue.capturing)
+        made = [extra.on_device(device, queue, request, checked.edge_axes) for extra in extras] if extras else []
+        results = [outs[n] if n in outs else device.empty(shape, checked.dtype) for n, shape in checked.results.items()]
+        if not checked.counts[EDGE]:
             for result in results:
                 result.fill(0)
-        else:
-            views = [device.view(array, name == "matrix") for name, array in zip(checked.names, arrays, strict=True)]
-            copies = [view.owner for view, array in zip(views, arrays, strict=True) if view.owner is not array]
-            bound = checked.bind(edges, views, queue.capturing)
-            edges.run(bound.call, queue, [views[at].address for at in bound.used])
+            return results
+        temporary = checked.row_numbers(device) if checked.repeated else []
+        arrays = (*inputs.values(), *results, *made, *temporary)
+        if queue.capturing:
+            MANAGER.hold(queue, arrays)
+        addresses, bound = list(map(device.address, arrays)), checked.in_place
+        if bound is None or math.gcd(*addresses[: len(checked.matrices)]) % checked.itemsize:
+            views = checked.views(device, arrays)
+            copies = [view.owner for view, address in zip(views, addresses, strict=True) if view.address != address]
+            addresses, bound = [view.address for view in views], checked.bind(device, views, queue.capturing)
+            temporary += copies
+            if not copies:
+                checked.in_place = bound
             if key:
                 CALLS.put(key, checked, sum(one.call.nbytes for one in list(checked.calls.values())))
-            if copies:
-                MANAGER.hold(queue, copies)
-            else:
-                checked.in_place = bound
+        if edges is None:
+            bound.call.run(queue, [addresses[at] for at in bound.used])
+        else:
+            edges.run(bound.call, queue, [addresses[at] for at in bound.used])  # type: ignore[union-attr]
+        if temporary:
+            MANAGER.hold(queue, temporary)
         if extras:
-            weights.outlive(device, queue, extras)
+            for extra, array in zip(extras, made, strict=True):
+                extra.outlive(device, queue, array)
     return results
 
 
-def _label(operand: str) -> str:
-    return _OUTS.get(operand, "out[2]")
+def _run_foreign(request: Request) -> list[Any] | None:
+    """Run it on NumPy or CuPy views of another library's arrays. None if it has no such arrays."""
+    given, labels, stream = {**request.arrays, **request.outs}, request.labels, request.stream
+    views = {
+        name: adopted(labels.get(name, name), array, stream, name in request.outs) for name, array in given.items()
+    }
+    if not any(map(is_not, views.values(), given.values())):
+        return None
+    inputs, outs = ({name: views[name] for name in names} for names in (request.arrays, request.outs))
+    results = run(request._replace(arrays=inputs, outs=outs))
+    for name, array in given.items():
+        hand_back(labels.get(name, name), array, views[name], stream)
+    return [request.outs.get(partial_name(n), result) for n, result in zip(request.recipe.wanted, results, strict=True)]
 
 
-def _check_outs(device: Device, inputs: dict[str, Any], outs: dict[str, Any]) -> None:
-    given = {_label(name): array for name, array in outs.items()}
-    for label, array in given.items():
+def _check_outs(device: Device, request: Request, checked: _Checked) -> None:
+    others = request.labelled({**request.arrays, **request.outs})
+    for extra in request.extras:
+        others |= extra.given()
+    for name, array in request.outs.items():
+        label = request.labels[name]
         if not device.writable(array):
             raise ValueError(f"{label} is read-only; expected a writable array")
         several = array.size and array.ndim == 2 and len(array) > 1
         rows_overlap = several and abs(array.strides[0]) < array.shape[1] * array.itemsize
-        whole = label == _label("matrix")
+        whole = name in checked.shared and array.ndim > 1
         if rows_overlap or not device.viewable(array, whole):
             raise ValueError(
                 f"{label} has strides {array.strides} and address {device.address(array):#x}; "
                 f"expected aligned, contiguous rows {'with no gaps' if whole else 'that do not overlap'}"
             )
-        for name, other in (inputs | given).items():
-            if name != label and device.overlap(array, other):
-                raise ValueError(f"{label} overlaps {name} in memory; expected an array of its own")
+        for other_label, other in others.items():
+            if other_label != label and device.overlap(array, other):
+                raise ValueError(f"{label} overlaps {other_label} in memory; expected an array of its own")

@@ -1,4 +1,4 @@
-"""Checks the arguments of a call on torch or jax arrays, and hands it to the framework's operator.
+"""Runs a Request on torch or jax arrays, through the framework's operator.
 
 torch.compile traces this file, so it keeps to plain Python and asks nothing of a length that may be symbolic.
 """
@@ -8,109 +8,54 @@ from __future__ import annotations
 import math
 import operator
 import pickle
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Mapping, Sequence
+from typing import Any
 
-from .._arguments import common_dtype, same_place
+from .._arguments import constant_result, same_place
+from .._graph.sorted_edges import FrameworkEdges
 from .._options import Options, options_or_default
-from .._product.lowering import ARRAY, GRAPH_INDICES, OWNERS, Product, Source, backward_form, forward_form
-from .._product.shapes import convolution_shapes, is_shared, leading_shape, wrong_shape
-from .._product.weights import Weights
 from ..interop.framework import Framework
-from ..kernels.form.form import EDGE, Form
+from ..kernels.form.form import EDGE, SHARED
 from ..kernels.form.operation import summands
 from ..kernels.form.settings import Settings
+from ..kernels.form.terms import TYPES
 from ..kernels.memo import FORMS_BYTES, memoized
-
-if TYPE_CHECKING:
-    from .._graph.graph import Graph
+from .block import FORWARD, Recipe, Shape
+from .request import Request
 
 Calls = tuple[tuple[str, tuple[str, ...], tuple[int, ...]], ...]
-"""`Summand`s, each with its Operation as text and its values by name."""
+"""The Summands of a Form, as constants: each one's Operation as text, its values by name, and its results."""
 
 
-def convolve(
-    framework: Framework,
-    product: Product,
-    wrt: tuple[str, ...],
-    inputs: dict[str, Any],
-    weights: Weights,
-    graph: Graph,
-    options: Options | None,
-) -> list[Any]:
-    """The gradients by `wrt`, or the forward pass if there are none."""
-    place = same_place(framework, inputs)
-    if graph._framework is not framework or framework.describe(graph._walk[0]) != place:
-        raise TypeError(f"graph was built from {graph._describe()}; expected {place}, as x is: use graph.to(like=x)")
-    if len(graph._walk[0].shape) != 1:
-        raise ValueError(f"graph is a stack of shape {tuple(graph._walk[0].shape[:-1])}; expected one graph: use vmap")
-    inputs = _promoted(framework, inputs, weights)
-    shapes = convolution_shapes(product, weights.source, graph)
-    for name, array in inputs.items():
-        operand = "z" if name == "dz" else name
-        if len(array.shape) != len(shapes[operand]) or any(map(framework.differ, array.shape, shapes[operand])):
-            raise wrong_shape(product, name, operand, array.shape, shapes[operand])
-    values, types = weights.in_framework(framework, inputs, (graph.num_edges,))
-    values |= {name: _as_rows(product, name, array) for name, array in inputs.items()}
-    calls = operations(product, wrt, weights.source, True, options_or_default(options)._key)
-    wanted = [shapes[name] for name in weights.wanted(wrt) or "z"]
-    return summed(framework, calls, values, (*graph._walk, *types), wanted)
+def run(request: Request, framework: Framework) -> list[Any]:
+    if request.stream is not None:
+        raise TypeError(f"stream is given; expected None, as calls run on the stream that {framework.NAME} is using")
+    if request.outs:
+        raise TypeError(f"out is given; expected None, as {framework.NAME} allocates the results")
+    recipe = request.recipe
+    csr = _graph_arrays(request, framework, same_place(framework, request.labelled(request.arrays)))
+    arrays = dict(zip(request.arrays, framework.promoted(list(request.arrays.values())), strict=True))
+    request.check_dtype(arrays, framework)
+    shapes, leading = request.check_shapes(arrays, framework)
+    if request.species is not None:
+        csr = request.species.in_framework(framework, arrays["x"])
 
+    edge_axes = (request.counts[EDGE],) if recipe.owners else leading["z"]
+    values = {extra.name: extra.in_framework(framework, arrays, edge_axes) for extra in request.extras}
+    if TYPES in values:
+        csr = (*csr, values.pop(TYPES))
+    # The gradient by a shared operand sums over all rows, and an extra has one axis of them.
+    one_axis = len(request.extras) > 0 or SHARED in [shape.index for shape in shapes.values()]
+    for name, array in arrays.items():
+        values[name] = _as_rows(array, shapes[name], leading[name])
+        if not recipe.owners and shapes[name].index != SHARED:
+            values[name] = _broadcast(framework, values[name], edge_axes, one_axis)
 
-def _promoted(framework: Framework, arrays: dict[str, Any], weights: Weights) -> dict[str, Any]:
-    arrays = dict(zip(arrays, framework.promoted(list(arrays.values())), strict=True))
-    weights.check_dtype(framework.dtype_name(arrays["x"]))
-    common_dtype(arrays, framework)
-    return arrays
-
-
-def _as_rows(product: Product, name: str, array: Any) -> Any:
-    if is_shared(product, name):
-        return array.reshape((1, math.prod(array.shape)))
-    return array[..., None] if name == "lengths" else array
-
-
-def row_by_row(framework: Framework, product: Product, x: Any, y: Any, weights: Weights) -> Any:
-    arrays = {"x": x, "y": y, **weights.arrays}
-    same_place(framework, arrays)
-    arrays = _promoted(framework, arrays, weights)
-    leading = leading_shape(product, weights.source, arrays, framework.namespace)
-    values, types = weights.in_framework(framework, arrays, leading)
-    flat = product.shared or weights.source != ARRAY
-    for name, given in arrays.items():
-        array = _as_rows(product, name, given)
-        if is_shared(product, name):
-            values[name] = array
-        elif flat:
-            # One gradient sums over all rows, so they have to be one axis.
-            shape = (*leading, array.shape[-1])
-            values[name] = framework.namespace.broadcast_to(array, shape).reshape((math.prod(leading), shape[-1]))
-        else:
-            # The leading axes become the operator's batch axes, along which it broadcasts with no copy.
-            ones = [1] * (len(leading) + 1 - len(array.shape))
-            values[name] = array.reshape((*ones, *array.shape[:-1], 1, array.shape[-1]))
-    calls = operations(product, (), weights.source, False, options_or_default(None)._key)
-    return summed(framework, calls, values, types, [(*leading, product.widths["z"][0])])[0]
-
-
-def summed(
-    framework: Framework, calls: Calls, inputs: dict[str, Any], walk: Sequence[Any], shapes: Sequence[Sequence[Any]]
-) -> list[Any]:
-    totals: list[Any] = [None] * len(shapes)
-    for text, values, places in calls:
-        for at, result in zip(places, framework.apply(text, [inputs[name] for name in values], walk), strict=True):
-            totals[at] = result if totals[at] is None else totals[at] + result
-    results = [
-        framework.zeros(shape, inputs["x"])
-        if total is None
-        else total
-        if _alike(total, shape)
-        else total.reshape(shape)
-        for total, shape in zip(totals, shapes, strict=True)
-    ]
-    if "dz" not in inputs:
-        read = [name for _, values, _ in calls for name in values]
-        for name, array in inputs.items():
+    calls = operations(recipe, request.options)
+    results = _summed(framework, calls, values, csr, [(*leading[name], *shapes[name].row) for name in recipe.wanted])
+    if recipe.wanted == FORWARD:
+        read = [name for _, names, _ in calls for name in names]
+        for name, array in values.items():
             if name not in read and getattr(array, "requires_grad", False):
                 # torch gives None, not zeros, for what no path reads, and DistributedDataParallel stops at that.
                 # The factor is 1. Unlike an added zero, it is in the derivatives of every order.
@@ -118,40 +63,68 @@ def summed(
     return results
 
 
-def _alike(rows: Any, shape: Sequence[Any]) -> bool:
-    """Whether a result needs no reshaping. Only the last length is sure to be a number."""
-    return len(rows.shape) == len(shape) == 2 and rows.shape[-1] == shape[-1]
+def _graph_arrays(request: Request, framework: Framework, place: str) -> tuple[Any, ...]:
+    graph = request.graph
+    if graph is None:
+        return ()
+    if not isinstance(graph, FrameworkEdges) or graph.framework is not framework or graph.describe() != place:
+        raise request.wrong_graph(place)
+    if len(shape := graph.arrays[0].shape) != 1:
+        raise ValueError(f"graph is a stack of shape {tuple(shape[:-1])}; expected one graph: use vmap")
+    return graph.arrays
 
 
-def operations(product: Product, wrt: tuple[str, ...], source: Source, graph: bool, settings: tuple[Any, ...]) -> Calls:
-    return _constant(product.pickled, wrt, pinned((source.hidden, source.types, source.knots)), graph, pinned(settings))
+def _as_rows(array: Any, shape: Shape, leading: tuple[Any, ...]) -> Any:
+    """With each row as one last axis."""
+    if shape.index == SHARED:
+        return array.reshape((1, shape.width))
+    return array if len(shape.row) == 1 else array.reshape((*leading, shape.width)) if shape.row else array[..., None]
 
 
-def pinned(values: tuple[Any, ...]) -> tuple[Any, ...]:
+def _broadcast(framework: Framework, rows: Any, axes: tuple[Any, ...], one_axis: bool) -> Any:
+    width = rows.shape[-1]
+    if one_axis:
+        return framework.namespace.broadcast_to(rows, (*axes, width)).reshape((math.prod(axes), width))
+    # The leading axes become the operator's batch axes, along which it broadcasts with no copy.
+    ones = [1] * (len(axes) + 1 - len(rows.shape))
+    return rows.reshape((*ones, *rows.shape[:-1], 1, width))
+
+
+def _summed(
+    framework: Framework, calls: Calls, values: Mapping[str, Any], csr: Sequence[Any], shapes: Sequence[Sequence[Any]]
+) -> list[Any]:
+    totals: list[Any] = [None] * len(shapes)
+    for text, names, places in calls:
+        for at, result in zip(places, framework.apply(text, [values[name] for name in names], csr), strict=True):
+            totals[at] = result if totals[at] is None else totals[at] + result
+    for at, (total, shape) in enumerate(zip(totals, shapes, strict=True)):
+        if total is None:
+            totals[at] = framework.zeros(shape, values["x"])
+        # Only the last length is sure to be a number, which can be compared.
+        elif not (len(total.shape) == len(shape) == 2 and total.shape[-1] == shape[-1]):
+            totals[at] = total.reshape(shape)
+    return totals
+
+
+def operations(recipe: Recipe, options: Options | None) -> Calls:
+    settings = _pinned(options_or_default(options)._key)
+    return _constant(recipe.block.pickled, _pinned(recipe.choices), recipe.wanted, recipe.owners, settings)
+
+
+def _pinned(values: tuple[Any, ...]) -> tuple[Any, ...]:
     """torch.compile may have made a symbol of any int, and `index` pins it to its value."""
     return tuple([operator.index(value) if type(value) is int else value for value in values])
 
 
+@constant_result
 def _constant(*arguments: Any) -> Calls:
     return _operations(*arguments)
 
 
-# This is all that `torch.compiler.assume_constant_result` does, and torch may not be imported.
-_constant._dynamo_marked_constant = True  # type: ignore[attr-defined]
-
-
 @memoized(FORMS_BYTES, lambda calls: sum(len(call[0]) for call in calls))
 def _operations(
-    pickled: bytes, wrt: tuple[str, ...], fields: tuple[Any, ...], graph: bool, settings: tuple[Any, ...]
+    block: bytes, choices: tuple[Any, ...], wanted: tuple[str, ...], owners: tuple[str, ...], settings: tuple[Any, ...]
 ) -> Calls:
-    product, source = pickle.loads(pickled), Source(*fields)
-    if wrt:
-        form = backward_form(product, wrt, source)
-    else:
-        form = forward_form(product, GRAPH_INDICES if graph else (EDGE,) * 4, source)
-    return calls_of(form, OWNERS if graph else (), settings)
-
-
-def calls_of(form: Form, owners: tuple[str, ...], settings: tuple[Any, ...]) -> Calls:
+    form = Recipe(pickle.loads(block), choices, wanted, owners).form()
     found = summands(form, form.inputs, owners, Settings(*settings))
-    return tuple((term.operation.text, term.operation.form.inputs, term.results) for term in found)
+    return tuple((one.operation.text, one.operation.form.inputs, one.results) for one in found)

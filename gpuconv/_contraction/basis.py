@@ -26,8 +26,8 @@ _NOISE_32, _NOISE_64 = 5e-7, 1e-13
 _INDEPENDENT = 1e-6
 
 
-class Block(NamedTuple):
-    """The polynomials of one order for one output irrep. Each of its `paths` has a weight for each channel."""
+class UMatrix(NamedTuple):
+    """MACE's U, kept sparse: the polynomials of one order for one output irrep, one for each of `paths`."""
 
     output: int
     order: int
@@ -45,12 +45,12 @@ class Block(NamedTuple):
         return zip(keys.tolist(), np.frombuffer(self.values, "<f8").tolist(), strict=True)
 
 
-def _block(output: int, order: int, paths: int, keys: NDArray[Any], values: NDArray[Any]) -> Block:
+def _sparse(output: int, order: int, paths: int, keys: NDArray[Any], values: NDArray[Any]) -> UMatrix:
     rows = np.lexsort(keys.T[::-1])
-    return Block(output, order, paths, keys[rows].astype("<u2").tobytes(), values[rows].astype("<f8").tobytes())
+    return UMatrix(output, order, paths, keys[rows].astype("<u2").tobytes(), values[rows].astype("<f8").tobytes())
 
 
-def from_dense(name: str, dense: NDArray[Any], output: int, order: int, dim_in: int, dim_out: int) -> Block:
+def from_dense(name: str, dense: NDArray[Any], output: int, order: int, dim_in: int, dim_out: int) -> UMatrix:
     """`dense` has MACE's axes: the output's unless that is a scalar, one for each factor, and the paths."""
     right = (dim_out,) * (dim_out > 1) + (dim_in,) * order
     if dense.shape[:-1] != right or dense.shape[-1] > MAX_PATHS:
@@ -73,18 +73,18 @@ def from_dense(name: str, dense: NDArray[Any], output: int, order: int, dim_in: 
     )
     keys, sums = np.stack(np.unravel_index(merged, shape), axis=1), np.bincount(inverse, values, len(merged))
     kept = np.abs(sums) > noise * largest[keys[:, order]]
-    return _block(output, order, paths, keys[kept], sums[kept])
+    return _sparse(output, order, paths, keys[kept], sums[kept])
 
 
-def to_dense(block: Block, dim_in: int, dim_out: int) -> NDArray[np.float64]:
+def to_dense(matrix: UMatrix, dim_in: int, dim_out: int) -> NDArray[np.float64]:
     """A U matrix that `from_dense` reads back. Each monomial is at its ascending indices alone."""
-    dense = np.zeros((dim_out, *(dim_in,) * block.order, block.paths))
-    for (*rest, component), value in block.entries():
+    dense = np.zeros((dim_out, *(dim_in,) * matrix.order, matrix.paths))
+    for (*rest, component), value in matrix.entries():
         dense[component, *rest] = value
     return dense if dim_out > 1 else dense[0]
 
 
-def build(inputs: Sequence[Irrep], result: Irrep, output: int, order: int) -> Block:
+def build(inputs: Sequence[Irrep], result: Irrep, output: int, order: int) -> UMatrix:
     """An orthonormal basis of the equivariant polynomials. Weights depend on its order, so that can never change."""
     starts = list(accumulate((ir.dim for ir in inputs), initial=0))
     keys, values = [np.zeros((0, order + 2), int)], [np.zeros(0)]
@@ -109,7 +109,7 @@ def build(inputs: Sequence[Irrep], result: Irrep, output: int, order: int) -> Bl
             component, monomial = np.nonzero(np.abs(vector) > 1e-13)
             keys.append(np.column_stack([monomials[monomial], np.full(len(monomial), len(keys) - 1), component]))
             values.append(vector[component, monomial] * scale[monomial] * math.sqrt(result.dim))
-    return _block(output, order, len(keys) - 1, np.concatenate(keys), np.concatenate(values))
+    return _sparse(output, order, len(keys) - 1, np.concatenate(keys), np.concatenate(values))
 
 
 def _arrangements(monomial: list[int]) -> int:

@@ -11,20 +11,22 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._arguments import choice, flag, integer
+from .._calls import run
+from .._calls.block import FORWARD, Recipe
+from .._calls.request import Request
+from .._graph.species import OWNERS, species_of
+from .._immutable import Immutable
 from .._instructions import MAX_WIDTH
 from .._irreps import Irreps, parse_irreps
-from .._options import Options, options_or_default
-from ..interop import adopted, device_of, framework_of, type_name
+from .._options import Options
+from ..interop import adopted, device_of, framework_of, shape_of, type_name
 from ..interop.untraced import untraced
 from . import basis as bases
-from .basis import Block
-from .call import run
+from .basis import UMatrix
 from .form import Polynomial
 
-_FORMAT = 1
 
-
-class SymmetricContraction:
+class SymmetricContraction(Immutable):
     """Equivariant polynomials of each channel's components, with weights that are looked up by species.
 
         z[n, u, m] = sum over orders, paths p and (i, j, ...) of
@@ -61,30 +63,33 @@ class SymmetricContraction:
         inputs, outputs = parse_irreps("irreps_in", irreps_in), parse_irreps("irreps_out", irreps_out)
         correlation = integer("correlation", correlation, 1, bases.MAX_CORRELATION)
         _check_irreps(inputs, outputs, correlation)
-        blocks = []
-        for block in _blocks(inputs, outputs, correlation, basis):
-            blocks.append(block)
-            if (size := sum(one.size for one in blocks)) > bases.MAX_COEFFICIENTS:
+        matrices = []
+        for matrix in _matrices(inputs, outputs, correlation, basis):
+            matrices.append(matrix)
+            if (size := sum(one.size for one in matrices)) > bases.MAX_COEFFICIENTS:
                 raise ValueError(f"basis has {size} coefficients or more; expected at most {bases.MAX_COEFFICIENTS}")
-        if (width := inputs[0].mul * sum(block.paths for block in blocks)) > MAX_WIDTH:
+        if (width := inputs[0].mul * sum(matrix.paths for matrix in matrices)) > MAX_WIDTH:
             raise ValueError(f"basis gives {width} weights for each species; expected at most {MAX_WIDTH}")
-        self._fill(inputs, outputs, correlation, tuple(blocks))
+        self._fill(inputs, outputs, correlation, tuple(matrices))
 
-    def _fill(self, inputs: Irreps, outputs: Irreps, correlation: int, blocks: tuple[Block, ...]) -> None:
-        self.__dict__.update(
+    def _fill(self, inputs: Irreps, outputs: Irreps, correlation: int, matrices: tuple[UMatrix, ...]) -> None:
+        self._set(
             irreps_in=inputs,
             irreps_out=outputs,
             correlation=correlation,
             channels=inputs[0].mul,
-            path_counts=tuple(block.paths for block in blocks),
-            num_paths=sum(block.paths for block in blocks),
-            _polynomial=Polynomial(inputs[0].mul, _dims(inputs), _dims(outputs), blocks),
+            path_counts=tuple(matrix.paths for matrix in matrices),
+            num_paths=sum(matrix.paths for matrix in matrices),
+            _polynomial=Polynomial(inputs[0].mul, _dims(inputs), _dims(outputs), matrices),
         )
 
     def basis(self) -> list[NDArray[np.float64]]:
         """U matrices that give this contraction. Each monomial's coefficient is at its ascending indices alone."""
-        own = self._polynomial
-        return [bases.to_dense(block, sum(own.inputs), own.outputs[block.output]) for block in own.blocks]
+        polynomial = self._polynomial
+        return [
+            bases.to_dense(matrix, sum(polynomial.inputs), polynomial.outputs[matrix.output])
+            for matrix in polynomial.matrices
+        ]
 
     def __call__(self, x: Any, w: Any, species: Any, *, check: bool = True, options: Options | None = None) -> Any:
         """The result, (nodes, irreps_out.dim) in e3nn's layout. In torch and jax it has derivatives of any order.
@@ -97,7 +102,7 @@ class SymmetricContraction:
                 under a trace or a capture, such a node is dropped: its result and gradients are zero.
             options: see `Options`.
         """
-        return run(self._polynomial, "", x, w, species, None, flag("check", check), options_or_default(options))[0]
+        return run(self._request("", x, w, species, {}, check, options))[0]
 
     def vjp(
         self,
@@ -119,16 +124,28 @@ class SymmetricContraction:
         (array([[[7.]]]), None)
         """
         wrt = choice("wrt", wrt, ("x", "w", "xw", "wx"))
-        return run(self._polynomial, wrt, x, w, species, dz, flag("check", check), options_or_default(options))
+        results = run(self._request(wrt, x, w, species, {"dz": dz}, check, options))
+        dx = results.pop(0) if "x" in wrt else None
+        return dx, None if "w" not in wrt else results if isinstance(w, (list, tuple)) else results[0]
 
-    def __setattr__(self, name: str, value: object) -> None:
-        raise AttributeError(f"cannot set {name}: a SymmetricContraction is immutable")
-
-    def __delattr__(self, name: str) -> None:
-        raise AttributeError(f"cannot delete {name}: a SymmetricContraction is immutable")
+    def _request(
+        self, wrt: str, x: Any, w: Any, species: Any, dz: dict[str, Any], check: bool, options: Options | None
+    ) -> Request:
+        joined = not isinstance(w, (list, tuple))
+        if not joined and len(w) != len(self.path_counts):
+            raise ValueError(f"w has {len(w)} arrays; expected {len(self.path_counts)}, one for each of path_counts")
+        weights = {"w": w} if joined else {f"w{at}": array for at, array in enumerate(w)}
+        labels = {} if joined else {f"w{at}": f"w[{at}]" for at in range(len(w))}
+        label, first = ("w", w) if joined else ("w[0]", w[0])
+        if len(shape := shape_of(label, first)) != 3:
+            raise ValueError(f"{label} has shape {tuple(shape)}; expected (species, paths, channels)")
+        wanted = (*(["x"] if "x" in wrt else []), *(weights if "w" in wrt else []))
+        recipe = Recipe(self._polynomial, (joined,), wanted or FORWARD, OWNERS)
+        groups = species_of(species, shape[0], flag("check", check))
+        return Request(recipe, {"x": x, **weights, **dz}, options=options, labels=labels, species=groups)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, SymmetricContraction) and self.__getstate__() == other.__getstate__()
+        return isinstance(other, SymmetricContraction) and self._save() == other._save()
 
     def __hash__(self) -> int:
         return hash(self._polynomial)
@@ -139,22 +156,17 @@ class SymmetricContraction:
             f"correlation {self.correlation} | {self.num_paths} paths)"
         )
 
-    def __getstate__(self) -> dict[str, Any]:
+    def _save(self) -> dict[str, Any]:
         return {
-            "format": _FORMAT,
             "irreps_in": str(self.irreps_in),
             "irreps_out": str(self.irreps_out),
             "correlation": self.correlation,
-            "blocks": tuple(map(tuple, self._polynomial.blocks)),
+            "blocks": tuple(map(tuple, self._polynomial.matrices)),
         }
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        if (version := state["format"]) != _FORMAT:
-            raise ValueError(
-                f"the pickled SymmetricContraction has format {version}; expected {_FORMAT}: upgrade gpuconv"
-            )
+    def _load(self, state: dict[str, Any], version: int) -> None:
         inputs, outputs = (parse_irreps(name, state[name]) for name in ("irreps_in", "irreps_out"))
-        self._fill(inputs, outputs, state["correlation"], tuple(Block(*block) for block in state["blocks"]))
+        self._fill(inputs, outputs, state["correlation"], tuple(UMatrix(*matrix) for matrix in state["blocks"]))
 
 
 def _dims(irreps: Irreps) -> tuple[int, ...]:
@@ -180,7 +192,7 @@ def _check_irreps(inputs: Irreps, outputs: Irreps, correlation: int) -> None:
         )
 
 
-def _blocks(inputs: Irreps, outputs: Irreps, correlation: int, basis: Sequence[Any] | None) -> Iterator[Block]:
+def _matrices(inputs: Irreps, outputs: Irreps, correlation: int, basis: Sequence[Any] | None) -> Iterator[UMatrix]:
     places = [(output, order) for output in range(len(outputs)) for order in range(correlation, 0, -1)]
     if basis is not None and not isinstance(basis, list | tuple):
         raise TypeError(f"basis has type {type_name(basis)}; expected a list of arrays, or None")

@@ -10,7 +10,6 @@ from typing import Any
 
 from .._arguments import float_dtype, gradient_names, instance, integer
 from .._options import Options, options_or_default
-from .._product.lowering import convolution
 from .._product.tensor_product import TensorProduct
 from .._product.weights import example_of
 from ..kernels.dtypes import STORED_SIZES
@@ -66,12 +65,11 @@ def explain(
         raise ValueError(f"target is {reprlib.repr(target)}; expected 'cpu' or a CUDA architecture such as 'sm_90'")
     derivative, names = integer("derivative", derivative, 0, 2), gradient_names(wrt)
     options = options_or_default(options)
-    example = example_of(product, weights)
-    example.check_dtype(dtype)
-    problem = convolution(product, names if derivative else (), dtype, example.source)
+    source = example_of(product, weights, dtype).source
+    problem = product.convolution(names if derivative else (), source).problem(dtype)
     form = problem.form()
     if derivative == 2:
-        form = vjp(form, {name: f"dd{name}" for name in form.wanted}, (*example.source.wanted(("x", "y", "w")), "dz"))
+        form = vjp(form, {name: f"dd{name}" for name in form.wanted}, (*source.operands(("x", "y", "w")), "dz"))
         problem = replace(problem, text=f"vjp {problem.text}", form=lambda: form)
     senders = nodes if num_senders is None else integer("num_senders", num_senders, 0, MAX_COUNT)
     counts = {RECEIVER: nodes, SENDER: senders, EDGE: edges}

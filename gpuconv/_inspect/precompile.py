@@ -9,9 +9,9 @@ from typing import Any
 from .._arguments import common_dtype, gradient_names, instance, integer
 from .._calls.traced import operations
 from .._options import Options, options_or_default
-from .._product.lowering import Product, Source, convolution
+from .._product.lowering import Product, WeightSource
 from .._product.tensor_product import TensorProduct
-from .._product.weights import example_of
+from .._product.weights import Table, example_of
 from ..interop import adopted, describe, device_of, framework_of
 from ..kernels.form.operation import Operation, parse
 from ..kernels.form.settings import Settings
@@ -43,14 +43,14 @@ def precompile(
     framework = framework_of(like)
     like = like if framework else adopted("like", like)
     describe("like", like)
-    dtype, example = common_dtype({"like": like}, framework), example_of(product, weights)
-    example.check_dtype(dtype)
+    dtype = common_dtype({"like": like}, framework)
+    source, _, extras = example_of(product, weights, dtype)
     names, options = gradient_names(wrt), options_or_default(options)
     derivatives = integer("derivatives", derivatives, 0, 2 if framework else 1)
     if framework:
-        problems = [one.problem(dtype) for one in _operations(product, example.source, derivatives, names, options)]
+        problems = [one.problem(dtype) for one in _operations(product, source, derivatives, names, options)]
     else:
-        problems = [convolution(product, wanted, dtype, example.source) for wanted in [(), names][: 1 + derivatives]]
+        problems = [product.convolution(wanted, source).problem(dtype) for wanted in [(), names][: 1 + derivatives]]
     # A call that would not fit the limit uses unpacked kernels, and sizes are not known yet.
     variants = (False,) if options.workspace_limit is None else (False, True)
     settings = Settings(*options._key)
@@ -61,11 +61,12 @@ def precompile(
                 cache.program(
                     runtime, cache.settle(problem, settings, runtime.tuning, None), unpacked, capturing=capturing
                 )
-    if example.table and framework:
-        framework.constant(example.table._numbers, like)
-    elif example.table:
-        with (device := device_of("like", like)).active() as queue:
-            device.constant(example.table._numbers, like.dtype, queue.capturing)
+    for numbers in (extra.table._numbers for extra in extras if isinstance(extra, Table)):
+        if framework:
+            framework.constant(numbers, like)
+        else:
+            with (device := device_of("like", like)).active() as queue:
+                device.constant(numbers, like.dtype, queue.capturing)
 
 
 @contextmanager
@@ -76,12 +77,12 @@ def _loading(like: Any) -> Iterator[tuple[Runtime, bool]]:
 
 
 def _operations(
-    product: Product, source: Source, derivatives: int, wrt: tuple[str, ...], options: Options
+    product: Product, source: WeightSource, derivatives: int, wrt: tuple[str, ...], options: Options
 ) -> Iterator[Operation]:
     """The forward pass, its backward pass by `wrt`, and the backward pass of that by all that it reads."""
-    for text, _, _ in operations(product, (), source, True, options._key):
+    for text, _, _ in operations(product.convolution((), source), options):
         yield (forward := parse(text))
-        wanted = tuple(at for at, name in enumerate(forward.form.inputs) if name in source.wanted(wrt))
+        wanted = tuple(at for at, name in enumerate(forward.form.inputs) if name in source.operands(wrt))
         for first, _, _ in forward.vjp((0,), wanted) if derivatives else ():
             yield first
             seeded, read = (

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from .._arguments import choice, common_dtype, flag, integer
+from .._arguments import choice, common_dtype, constant_result, flag, integer
 from ..interop import adopted, device_of, framework_of
 from ..interop.framework import Framework
 from . import MAX_DEGREE, parse_irreps
@@ -108,13 +108,10 @@ def _degrees(degrees: Any) -> Sequence[int]:
     return _degrees_of_irreps(degrees)
 
 
+@constant_result
 def _degrees_of_irreps(degrees: object) -> tuple[int, ...]:
     irreps = parse_irreps("degrees", degrees)
     # Harmonics of a vector have parity (-1)^l, and those of a pseudovector are all even.
     if not any(all(term.ir.p == parity**term.ir.l for term in irreps) for parity in (-1, 1)):
         raise ValueError(f"degrees is {reprlib.repr(str(irreps))}; expected parities as in '0e+1o+2e' or '0e+1e+2e'")
     return tuple(term.ir.l for term in irreps for _ in range(term.mul))
-
-
-# This is all that `torch.compiler.assume_constant_result` does, and torch may not be imported.
-_degrees_of_irreps._dynamo_marked_constant = True  # type: ignore[attr-defined]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from .._arguments import choice
+from .._arguments import choice, constant_result
 from ..interop import adopted, device_of, framework_of
 from . import parse_irreps
 
@@ -48,9 +48,6 @@ def _converted(xp: Any, array: Any, shapes: tuple[tuple[int, int], ...], width: 
     return xp.concatenate(blocks, axis=-1)
 
 
+@constant_result
 def _shapes(irreps: object) -> tuple[tuple[int, int], ...]:
     return tuple((term.mul, term.ir.dim) for term in parse_irreps("irreps", irreps))
-
-
-# This is all that `torch.compiler.assume_constant_result` does, and torch may not be imported.
-_shapes._dynamo_marked_constant = True  # type: ignore[attr-defined]

@@ -12,11 +12,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from .._calls.block import Recipe
 from .._instructions import Instruction
 from ..interop import type_name
 from ..kernels.form.evaluate import evaluate
 from ..kernels.form.form import EDGE
-from .lowering import Product, forward_form
+from .lowering import ARRAY, Product
 
 _ROWS_PER_PAIR = 8
 _PAIRS_AT_ONCE = 32
@@ -39,7 +40,7 @@ def measure(module: Any, plain: Product) -> list[Instruction]:
     """
     # The module's own instructions hold their scales in float64; its coefficients may be float32.
     stated = replace(plain, scales=tuple(float(path.path_weight) for path in module.instructions))
-    form = forward_form(stated, (EDGE,) * 4)
+    form = Recipe(stated, ARRAY).form()
     twin = _precise(module)
     pairs, ratios = list(dict.fromkeys(path[:2] for path in plain.instructions)), {}
     for first in range(0, len(pairs), _PAIRS_AT_ONCE):
@@ -64,7 +65,7 @@ def _probe(plain: Product, pairs: Sequence[tuple[int, int]]) -> dict[str, NDArra
     """Random rows, in runs of which each has one irrep of each input."""
     random = np.random.default_rng(0)
     rows = {"x": _ROWS_PER_PAIR * len(pairs), "y": _ROWS_PER_PAIR * len(pairs), "w": 1}
-    values = {name: random.standard_normal((rows[name], plain.widths[name][0]), dtype=np.float32) for name in rows}
+    values = {name: random.standard_normal((rows[name], plain.widths[name]), dtype=np.float32) for name in rows}
     for side, (name, irreps) in enumerate((("x", plain.in1), ("y", plain.in2))):
         offsets = np.cumsum([0, *(term.dim for term in irreps)])
         for pair, run in zip(pairs, np.split(values[name], len(pairs)), strict=True):

@@ -7,28 +7,49 @@ weights are applied to whichever side has the fewest rows, and modes that pair c
 from __future__ import annotations
 
 import json
-import pickle
-from collections.abc import Callable, Hashable
-from dataclasses import dataclass, field
-from functools import partial
-from typing import NamedTuple
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
+from .._calls.block import FORWARD, Block, Recipe, Shape
+from .._graph.sorted_edges import OWNERS
 from .._instructions import Connection, Instruction, connection
 from .._irreps import Irreps
 from .._irreps.coefficients import coefficients
-from ..kernels.form.form import EDGE, RECEIVER, SENDER, SHARED, Form, Operand, Path, Segment, Slot, partials, vjp
+from .._radial.table import table_pitch
+from ..kernels.form.form import EDGE, RECEIVER, SENDER, SHARED, Form, Operand, Path, Segment, Slot, partials
 from ..kernels.form.problem import Problem
 from ..kernels.form.terms import Definition, Knots, Mix, Pattern, Span, Spline, Spread, Term
 from ..kernels.lazy import lazy
-from ..kernels.memo import FORMS_BYTES, memoized
-
-GRAPH_INDICES = (SENDER, EDGE, EDGE, RECEIVER)
-OWNERS = (RECEIVER, SENDER)
 
 
-@dataclass(frozen=True)
-class Product:
-    """A checked tensor product, with its normalisation folded into one scale for each path."""
+class WeightSource(NamedTuple):
+    """Where the weights come from: an array, `hidden` numbers times one of `types` matrices, or a table."""
+
+    hidden: int | None = None
+    types: int = 0
+    knots: str = ""
+    """A table's Knots as JSON."""
+
+    def operands(self, letters: tuple[str, ...]) -> tuple[str, ...]:
+        """The operands that some of the letters x, y and w, in that order, stand for."""
+        if "w" not in letters:
+            return letters
+        return (
+            *letters[:-1],
+            *(("lengths",) if self.knots else ("w",) if self.hidden is None else ("hidden", "matrix")),
+        )
+
+
+ARRAY = WeightSource()
+
+
+@dataclass(frozen=True, eq=False)
+class Product(Block):
+    """A checked tensor product, with its normalisation folded into one scale for each path.
+
+    Its choices are the fields of a WeightSource.
+    """
 
     in1: Irreps
     in2: Irreps
@@ -37,21 +58,10 @@ class Product:
     scales: tuple[float, ...]
     interleaved: bool
     shared: bool = False
-    pickled: bytes = field(init=False, repr=False, compare=False)
-    """The product as a constant, which torch.compile can guard by value."""
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "pickled", pickle.dumps(self))
         _ = self.widths  # torch.compile reads it, and cannot trace a lazy attribute's first use.
-
-    @lazy
-    def text(self) -> str:
-        """Determines the product, in every process."""
-        paths = list(map(tuple, self.instructions))
-        return repr((self.in1, self.in2, self.out, paths, self.scales, self.interleaved, self.shared))
-
-    def __hash__(self) -> int:
-        return hash(self.text)
+        super().__post_init__()
 
     @lazy
     def connections(self) -> tuple[Connection, ...]:
@@ -69,39 +79,35 @@ class Product:
         return tuple(map(segment, self.instructions, self.connections))
 
     @lazy
-    def widths(self) -> dict[str, tuple[int, str]]:
-        """The width of each operand, and what users know it as."""
-        return {
-            "x": (self.in1.dim, "irreps_in1.dim"),
-            "y": (self.in2.dim, "irreps_in2.dim"),
-            "w": (sum(channels * components for channels, components in self.weights), "weight_numel"),
-            "z": (self.out.dim, "irreps_out.dim"),
+    def widths(self) -> dict[str, int]:
+        weight_numel = sum(channels * components for channels, components in self.weights)
+        return {"x": self.in1.dim, "y": self.in2.dim, "w": weight_numel, "z": self.out.dim}
+
+    def shapes(self, *choices: Any) -> dict[str, Shape]:
+        (hidden, types, knots), widths = choices, self.widths
+        shapes = {
+            "x": Shape(SENDER, (widths["x"],), "one row per sender", "irreps_in1.dim wide"),
+            "y": Shape(EDGE, (widths["y"],), "one row per edge", "irreps_in2.dim wide"),
+            "z": Shape(RECEIVER, (widths["z"],), "one row per node", "irreps_out.dim wide"),
         }
+        if knots:
+            shapes["lengths"] = Shape(EDGE, (), "one for each edge")
+        elif hidden is not None:
+            shapes["hidden"] = Shape(EDGE, (hidden,), "one row per edge", "as wide as matrix has rows")
+            matrix = (types, hidden, widths["w"]) if types else (hidden, widths["w"])
+            shapes["matrix"] = Shape(SHARED, matrix, "that of matrix")
+        elif self.shared:
+            shapes["w"] = Shape(SHARED, (widths["w"],), "one vector of weight_numel, as tp has shared_weights")
+        else:
+            shapes["w"] = Shape(EDGE, (widths["w"],), "one row per edge", "weight_numel wide")
+        return shapes
 
+    def forward(self, indices: Mapping[str, str], *choices: Any) -> Form:
+        return _Lowering(self, indices, WeightSource(*choices)).form()
 
-class Source(NamedTuple):
-    """Where the weights come from: an array, `hidden` numbers times one of `types` matrices, or a table."""
-
-    hidden: int | None = None
-    types: int = 0
-    knots: str = ""
-    """A table's Knots as JSON, which torch.compile takes for one constant."""
-
-    @property
-    def variables(self) -> tuple[str, ...]:
-        """The operands that stand for w, and have a gradient."""
-        return ("lengths",) if self.knots else ("w",) if self.hidden is None else ("hidden", "matrix")
-
-    def wanted(self, wrt: tuple[str, ...]) -> tuple[str, ...]:
-        return tuple(name for letter in wrt for name in (self.variables if letter == "w" else (letter,)))
-
-
-ARRAY = Source()
-
-
-def table_pitch(width: int) -> int:
-    """The length of a table's rows: an odd number of cache lines, so that a column spreads over all cache sets."""
-    return (-(-width // 16) | 1) * 16
+    def convolution(self, wrt: tuple[str, ...] = (), source: WeightSource = ARRAY) -> Recipe:
+        """The gradients by the letters `wrt` over a graph, or the forward pass if there are none."""
+        return Recipe(self, source, source.operands(wrt) or FORWARD, OWNERS)
 
 
 class _Array(NamedTuple):
@@ -112,27 +118,30 @@ class _Array(NamedTuple):
     components: int
 
 
-class _Builder:
-    def __init__(self, product: Product, indices: tuple[str, ...], source: Source) -> None:
+class _Lowering:
+    """Collects the operands, definitions and paths of a product's Form."""
+
+    def __init__(self, product: Product, indices: Mapping[str, str], source: WeightSource) -> None:
         self.product = product
         self.operands: dict[str, Operand] = {}
         self.terms: dict[str, list[Term]] = {}
         self.made: dict[Hashable, _Array] = {}
-        x, y, w, z = indices
+        x, y, w, z = (indices[name] for name in source.operands(("x", "y", "w"))[:3] + FORWARD)
         self.give("x", x, product.in1)
         self.give("y", y, product.in2)
         self.y_broadcasts = all(link.unrolled for link in product.connections)
         if self.y_broadcasts:
             self.operands["y"] = Operand("y", y, tuple(Segment(1, term.dim) for term in product.in2), broadcast=True)
-        self.weights(SHARED if product.shared else w, source)
+        self.weights(w, source)
         self.give("z", z, product.out)
 
     def give(self, name: str, index: str, irreps: Irreps) -> None:
+        """Adds an operand that the caller supplies."""
         segments = tuple(Segment(term.mul, term.ir.dim) for term in irreps)
         self.operands[name] = Operand(name, index, segments, self.product.interleaved)
 
-    def weights(self, index: str, source: Source) -> None:
-        width = self.product.widths["w"][0]
+    def weights(self, index: str, source: WeightSource) -> None:
+        width = self.product.widths["w"]
         whole = Span("w", 0, width)
         if source.knots:
             degree, bounds, intervals = json.loads(source.knots)
@@ -230,28 +239,32 @@ class _Builder:
         def matrix(rows: int, stride: int, start: int = 0) -> Span:
             return Span("w", w.span.offset + start, rows, stride)
 
-        own = w.slot if path.has_weight else None
+        # None where the path has no weights, or where they are applied to another of its factors.
+        weights = w.slot if path.has_weight else None
         if link.unrolled:
             y_slot, *strides = self.narrow_y(path.i_in2)
             paths = []
             for v in range(link.v):
                 if link.mode == "uvw":
-                    own, mixed = None, self.mixed("z", z, matrix(link.u, link.v * link.w, v * link.w), link.u, False)
-                paths.append(made(x.slot, y_slot, own, (mixed if link.mode == "uvw" else z).slot, v, (*strides,)))
+                    weights, mixed = (
+                        None,
+                        self.mixed("z", z, matrix(link.u, link.v * link.w, v * link.w), link.u, False),
+                    )
+                paths.append(made(x.slot, y_slot, weights, (mixed if link.mode == "uvw" else z).slot, v, (*strides,)))
             return paths
         y = self.array("y", path.i_in2)
         if link.paired:
             x = self.spread("x_pairs", x, link.pairs, "first", "<" in link.mode)
             y = self.spread("y_pairs", y, link.pairs, "second", "<" in link.mode)
         if link.mode == "uvu":
-            y = self.mixed("y", y, matrix(link.u, link.v), link.u, False) if own else self.summed("y", y, link.u)
+            y = self.mixed("y", y, matrix(link.u, link.v), link.u, False) if weights else self.summed("y", y, link.u)
         elif link.mode == "uvv":
-            x = self.mixed("x", x, matrix(link.u, link.v), link.v, True) if own else self.summed("x", x, link.v)
-        elif link.mode.endswith("w") and own:
+            x = self.mixed("x", x, matrix(link.u, link.v), link.v, True) if weights else self.summed("x", x, link.v)
+        elif link.mode.endswith("w") and weights:
             z = self.mixed("z", z, matrix(link.pairs, link.w), link.pairs, False)
         elif link.mode == "uuw":
             z = self.spread("z_repeated", z, link.u, "first")
-        return [made(x.slot, y.slot, own if link.mode in ("uuu", "uvuv", "uvu<v") else None, z.slot)]
+        return [made(x.slot, y.slot, weights if link.mode in ("uuu", "uvuv", "uvu<v") else None, z.slot)]
 
     def form(self) -> Form:
         paths = tuple(path for number in range(len(self.product.instructions)) for path in self.paths(number))
@@ -261,27 +274,14 @@ class _Builder:
         return partials(Form(tuple(self.operands.values()), paths, (), definitions), "z")
 
 
-@memoized(FORMS_BYTES, lambda form: form.nbytes)
-def forward_form(product: Product, indices: tuple[str, ...] = GRAPH_INDICES, source: Source = ARRAY) -> Form:
-    """The partial by z, with x, y, w and z read by `indices`."""
-    return _Builder(product, indices, source).form()
+def forward_form(product: Product, indices: tuple[str, ...] = (SENDER, EDGE, EDGE, RECEIVER)) -> Form:
+    x, y, w, z = indices
+    return product.forward({"x": x, "y": y, "w": SHARED if product.shared else w, "z": z}, *ARRAY)
 
 
-@memoized(FORMS_BYTES, lambda form: form.nbytes)
-def backward_form(product: Product, wrt: tuple[str, ...], source: Source = ARRAY) -> Form:
-    """The gradients by `wrt` of the convolution, given the cotangent dz."""
-    return vjp(forward_form(product, GRAPH_INDICES, source), {"z": "dz"}, source.wanted(wrt))
+def backward_form(product: Product, wrt: tuple[str, ...]) -> Form:
+    return product.convolution(wrt).form()
 
 
-def convolution(product: Product, wrt: tuple[str, ...], dtype: str, source: Source = ARRAY) -> Problem:
-    """The gradients by `wrt`, or the forward pass if there are none."""
-    form = (
-        partial(backward_form, product, wrt, source) if wrt else partial(forward_form, product, GRAPH_INDICES, source)
-    )
-    return Problem(f"conv {wrt} {product.text} {source}", OWNERS, dtype, form)
-
-
-def with_no_graph(product: Product, indices: tuple[str, ...], dtype: str, source: Source = ARRAY) -> Problem:
-    return Problem(
-        f"rows {indices} {product.text} {source}", (), dtype, partial(forward_form, product, indices, source)
-    )
+def convolution(product: Product, wrt: tuple[str, ...], dtype: str, source: WeightSource = ARRAY) -> Problem:
+    return product.convolution(wrt, source).problem(dtype)

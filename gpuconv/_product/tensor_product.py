@@ -7,20 +7,20 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from .._arguments import choice, flag
-from .._calls import traced
+from .._calls import run
+from .._calls.block import Recipe
+from .._calls.request import Request
+from .._immutable import Immutable
 from .._instructions import MAX_PATHS, MAX_WIDTH, Instruction, parse_instructions, parse_variances, path_scales
 from .._irreps import MAX_DEGREE, Irrep, Irreps, Term, parse_irreps
 from .._irreps.layout import LAYOUTS
-from ..interop import framework_of
 from ..interop.untraced import untraced
-from . import e3nn, rows
+from . import e3nn
 from .lowering import Product
 from .weights import unpack
 
-_FORMAT = 1
 
-
-class TensorProduct:
+class TensorProduct(Immutable):
     """A Clebsch-Gordan product, with the instructions, normalisation and weight order of e3nn.
 
     It is immutable, hashable and picklable, and holds no device, dtype or compiled code. Unlike in
@@ -51,6 +51,7 @@ class TensorProduct:
     shared_weights: bool
     layout: str
     _state: dict[str, Any]
+    """The constructor's arguments, as plain values."""
     _product: Product
 
     @untraced
@@ -85,13 +86,13 @@ class TensorProduct:
         }
         scales = path_scales(paths, (in1, in2, out), list(variances.values()), irrep_normalization, path_normalization)
         product = Product(in1, in2, out, paths, scales, layout == "mul_ir", shared)
-        weight_numel = product.widths["w"][0]
+        weight_numel = product.widths["w"]
         for name, width in (*((f"{n}.dim", side.dim) for n, side in irreps.items()), ("weight_numel", weight_numel)):
             if width > MAX_WIDTH:
                 raise ValueError(f"{name} is {width}; expected at most {MAX_WIDTH}")
         texts = {name: str(value) for name, value in irreps.items()}
-        self.__dict__.update(
-            irreps,
+        self._set(
+            **irreps,
             instructions=paths,
             weight_numel=weight_numel,
             shared_weights=shared,
@@ -183,16 +184,8 @@ class TensorProduct:
         >>> tp(np.ones((5, 1, 12)), np.ones((7, 3)), np.ones(12)).shape
         (5, 7, 36)
         """
-        weights = unpack(self._product, w)
-        if framework := framework_of(x):
-            return traced.row_by_row(framework, self._product, x, y, weights)
-        return rows.row_by_row(self._product, x, y, weights)
-
-    def __setattr__(self, name: str, value: object) -> None:
-        raise AttributeError(f"cannot set {name}: a TensorProduct is immutable")
-
-    def __delattr__(self, name: str) -> None:
-        raise AttributeError(f"cannot delete {name}: a TensorProduct is immutable")
+        source, weights, extras = unpack(self._product, w)
+        return run(Request(Recipe(self._product, source), {"x": x, "y": y, **weights}, extras))[0]
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, TensorProduct) and self._state == other._state
@@ -206,11 +199,8 @@ class TensorProduct:
             f"{len(self.instructions)} paths | {self.weight_numel} weights)"
         )
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {"format": _FORMAT, **self._state}
+    def _save(self) -> dict[str, Any]:
+        return self._state
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        arguments = dict(state)
-        if (version := arguments.pop("format")) != _FORMAT:
-            raise ValueError(f"the pickled TensorProduct has format {version}; expected {_FORMAT}: upgrade gpuconv")
-        TensorProduct.__init__(self, **arguments)
+    def _load(self, state: dict[str, Any], version: int) -> None:
+        TensorProduct.__init__(self, **state)

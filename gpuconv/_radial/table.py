@@ -12,14 +12,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._arguments import flag, real
-from .._product.lowering import Source, table_pitch
+from .._immutable import Immutable
 from ..interop import shape_of, type_name
 from ..interop.constant import Constant, constant
 from ..interop.untraced import untraced
 from ..kernels.form.terms import Knots
 from . import fitting
 
-_FORMAT = 1
 _MOST_BREAKS = 30
 _LEAST_TOLERANCE = 1e-10
 # A share of the whole range. In a shorter section, float32 rounding would swamp the slopes.
@@ -30,14 +29,19 @@ _LARGEST = {dtype: float(np.finfo(dtype).max) for dtype in ("float32", "float64"
 
 
 class Tabulated(NamedTuple):
-    """What stands for w."""
+    """What `table(lengths)` returns, to stand for w."""
 
     table: RadialTable
     lengths: Any
     check: bool
 
 
-class RadialTable:
+def table_pitch(width: int) -> int:
+    """The length of a table's rows: an odd number of cache lines, so that a column spreads over all cache sets."""
+    return (-(-width // 16) | 1) * 16
+
+
+class RadialTable(Immutable):
     """Weights that are a fixed, smooth function of each edge's length. Make one with `fit`.
 
     `table(lengths)` stands for w. It is immutable and picklable, and serves every library and device.
@@ -62,7 +66,8 @@ class RadialTable:
     degree: int
     nbytes: int
     _knots: Knots
-    _source: Source
+    _knots_text: str
+    """The Knots as JSON, which torch.compile takes for one constant."""
     _numbers: Constant
     _largest: float
 
@@ -125,7 +130,7 @@ class RadialTable:
     def _fill(self, knots: Knots, coefficients: NDArray[np.float64], tolerance: float, *errors: float) -> None:
         rows, width = coefficients.shape
         padded = np.pad(coefficients, ((0, 0), (0, table_pitch(width) - width)))
-        self.__dict__.update(
+        self._set(
             start=knots.bounds[0],
             cutoff=knots.bounds[-1],
             breaks=knots.bounds[1:-1],
@@ -137,7 +142,7 @@ class RadialTable:
             degree=knots.degree,
             nbytes=4 * rows * table_pitch(width),
             _knots=knots,
-            _source=Source(knots=json.dumps(knots)),
+            _knots_text=json.dumps(knots),
             _numbers=constant(padded),
             _largest=fitting.largest_number(knots, coefficients),
         )
@@ -162,12 +167,6 @@ class RadialTable:
         shape_of("lengths", lengths)
         return Tabulated(self, lengths, flag("check", check))
 
-    def __setattr__(self, name: str, value: object) -> None:
-        raise AttributeError(f"cannot set {name}: a RadialTable is immutable")
-
-    def __delattr__(self, name: str) -> None:
-        raise AttributeError(f"cannot delete {name}: a RadialTable is immutable")
-
     def __repr__(self) -> str:
         return (
             f"RadialTable({self.weight_numel} weights from {self.start:g} to {self.cutoff:g} | degree {self.degree}, "
@@ -175,19 +174,14 @@ class RadialTable:
             f"errors: {self.value_error:.1e} in values, {self.slope_error:.1e} in slopes)"
         )
 
-    def __getstate__(self) -> dict[str, Any]:
+    def _save(self) -> dict[str, Any]:
         """The coefficients are those of uniform B-splines, as bytes, which torch's `weights_only` admits."""
         return {
-            "format": _FORMAT,
             "knots": tuple(self._knots),
             "coefficients": bytearray(self._coefficients.astype("<f8").tobytes()),
             "errors": (self.tolerance, self.value_error, self.slope_error),
         }
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        if state["format"] != _FORMAT:
-            raise ValueError(
-                f"the pickled RadialTable has format {state['format']}; expected {_FORMAT}: upgrade gpuconv"
-            )
+    def _load(self, state: dict[str, Any], version: int) -> None:
         knots = Knots(*state["knots"])
         self._fill(knots, np.frombuffer(state["coefficients"], "<f8").reshape(knots.rows, -1), *state["errors"])

@@ -12,7 +12,8 @@ import torch
 from e3nn import o3
 
 from gpuconv import Options, SymmetricContraction
-from gpuconv._contraction.form import OWNERS, contraction_form
+from gpuconv._calls.block import Recipe
+from gpuconv._graph.species import OWNERS
 from gpuconv.kernels import tuning
 from gpuconv.kernels.codegen.planner import make_plan
 from gpuconv.kernels.cuda.emit import emit
@@ -209,7 +210,7 @@ def test_bad_arrays(convert, changes, error, message):
 @pytest.mark.parametrize("wrt", ["", "xw"])
 def test_mace_medium_stays_in_registers(wrt, dtype, target):
     polynomial = Case("0e+1o+2e+3o", "0e+1o", 3, channels=128, nodes=1).contraction._polynomial
-    plan, kernels = make_plan(contraction_form(polynomial, True, tuple(wrt)), OWNERS, tuning.CUDA, dtype)
+    plan, kernels = make_plan(Recipe(polynomial, (True,), tuple(wrt or "z"), OWNERS).form(), OWNERS, tuning.CUDA, dtype)
     assert [kernel.index for kernel in kernels if kernel.walks] == (["node", "species"] if wrt else ["node"])
     found = build(cupy, emit(plan, kernels, tuning.CUDA), target)[1]
     assert found and all(kernel.spill_bytes == kernel.stack_bytes == 0 for kernel in found.values())

@@ -22,7 +22,7 @@ def test_the_sort_is_stable(device, nodes, edges, dtype):
     graph = gpuconv.Graph(
         **{f"{name}s": device.from_host(index) for name, index in given.items()}, num_nodes=nodes, check=False
     )
-    arrays = {name: device.to_host(view.owner) for name, view in graph._resident.lookups.items()}
+    arrays = {name: device.to_host(view.owner) for name, view in graph._edges.lookups.items()}
     for owner, other in (("sender", "receiver"), ("receiver", "sender")):
         keys = np.where(kept, given[owner], nodes)
         order = sorted(range(edges), key=keys.__getitem__)

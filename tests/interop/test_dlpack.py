@@ -6,7 +6,7 @@ import torch
 from e3nn import o3
 
 import gpuconv
-from gpuconv._graph import resident
+from gpuconv._graph.sorted_edges import DeviceEdges
 
 from ..oracle import assert_matches, module_of, sample, small
 
@@ -35,13 +35,13 @@ def foreign(hardware):
 @pytest.fixture
 def addresses(monkeypatch):
     """Those that the last launch got."""
-    seen, run = [], resident.Resident.run
+    seen, run = [], DeviceEdges.run
 
     def watched(self, call, queue, given):
         seen[:] = given
         run(self, call, queue, given)
 
-    monkeypatch.setattr(resident.Resident, "run", watched)
+    monkeypatch.setattr(DeviceEdges, "run", watched)
     return seen
 
 

@@ -13,7 +13,7 @@ import pytest
 
 import gpuconv
 from gpuconv._calls.traced import operations
-from gpuconv._product.lowering import ARRAY, OWNERS
+from gpuconv._graph.sorted_edges import OWNERS
 from gpuconv.interop import cupy
 from gpuconv.interop.jax import abi, targets
 from gpuconv.kernels.form.csr import packed_shapes
@@ -23,7 +23,7 @@ from .reference import CASE, TP, arrays, assert_close, conv, graph_of, launches
 
 CODES = {name: code for code, name in abi.DTYPES.items()}
 CONTEXT, ERROR = 0xC0, 0xE0
-BACKWARD = operations(TP._product, tuple("xyw"), ARRAY, True, gpuconv.Options()._key)[0][0]
+BACKWARD = operations(TP._product.convolution(tuple("xyw")), None)[0][0]
 
 
 def test_the_structs_match_the_header(tmp_path):

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import gpuconv
-from gpuconv._graph.resident import sort_edges
+from gpuconv._graph.sorted_edges import sort_edges
 from gpuconv._product.lowering import backward_form, forward_form
 from gpuconv.kernels.form.evaluate import evaluate
 from gpuconv.kernels.form.form import Form, Operand, Path, Segment, Slot, jvp, partials, vjp

@@ -170,7 +170,7 @@ def tune(monkeypatch, capsys):
 
 
 def constants(graph):
-    return graph._resident.device.runtime.tuning
+    return graph._edges.device.runtime.tuning
 
 
 def all_help(one):

@@ -1,0 +1,94 @@
+"""What a building block, such as a tensor product, brings to a call: its Form and its shapes."""
+
+from __future__ import annotations
+
+import hashlib
+import math
+import pickle
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from ..kernels.form.form import EDGE, SHARED, Form, vjp
+from ..kernels.form.problem import Problem
+from ..kernels.memo import FORMS_BYTES, memoized
+
+FORWARD = ("z",)
+"""What a forward pass wants. Every block's result is the operand z, and its gradients take the array dz."""
+
+
+class Shape(NamedTuple):
+    """An argument's shape: an axis with a row for each value of `index`, unless that is SHARED, and then `row`."""
+
+    index: str  # type: ignore[assignment]
+    row: tuple[int, ...]
+    about_rows: str = ""
+    about_row: str = ""
+    """The reasons for these two, in the words of an error message."""
+
+    @property
+    def width(self) -> int:
+        return math.prod(self.row)
+
+
+class Block:
+    """The base of frozen dataclasses that describe a block, with all its arguments checked.
+
+    Its methods also take *choices*: numbers, strings and None that tell its kinds of call apart.
+    """
+
+    digest: str
+    """Determines the block, in every process."""
+    pickled: bytes
+    """The block as a constant, which torch.compile can guard by value."""
+
+    def __post_init__(self) -> None:
+        vars(self)["digest"] = hashlib.sha256(repr(self).encode()).hexdigest()
+        vars(self)["pickled"] = pickle.dumps(self)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Block) and self.digest == other.digest
+
+    def __hash__(self) -> int:
+        return hash(self.digest)
+
+    def shapes(self, *choices: Any) -> dict[str, Shape]:
+        """Those of z and of each operand that has a gradient. torch.compile traces this."""
+        raise NotImplementedError
+
+    def forward(self, indices: Mapping[str, str], *choices: Any) -> Form:
+        """The partial by z, with each operand of `shapes` read by its index in `indices`."""
+        raise NotImplementedError
+
+
+class Recipe(NamedTuple):
+    """Names a Form without building it, which a call whose kernels are cached never has to do."""
+
+    block: Block
+    choices: tuple[Any, ...]
+    wanted: tuple[str, ...] = FORWARD
+    owners: tuple[str, ...] = ()
+    """The indices by which the edges are sorted. With none, each row stands alone, and leading axes broadcast."""
+    repeated: tuple[str, ...] = ()
+    """Operands that broadcast, and are read through a table of row numbers so that they are never expanded."""
+
+    def form(self) -> Form:
+        return _form(self)
+
+    def problem(self, dtype: str) -> Problem:
+        text = f"{self.block.digest} {tuple(self.choices)} {self.wanted} {self.repeated}"
+        return Problem(text, self.owners, dtype, self.form)
+
+
+def row_index(operand: str) -> str:
+    """The index of an operand that is `repeated`."""
+    return f"{operand}_row"
+
+
+@memoized(FORMS_BYTES, lambda form: form.nbytes)
+def _form(recipe: Recipe) -> Form:
+    if recipe.wanted != FORWARD:
+        return vjp(_form(recipe._replace(wanted=FORWARD)), {"z": "dz"}, recipe.wanted)
+    indices = {name: shape.index for name, shape in recipe.block.shapes(*recipe.choices).items()}
+    if not recipe.owners:
+        indices = {name: SHARED if index == SHARED else EDGE for name, index in indices.items()}
+    return recipe.block.forward(indices | {name: row_index(name) for name in recipe.repeated}, *recipe.choices)

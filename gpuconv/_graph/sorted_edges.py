@@ -1,0 +1,117 @@
+"""Edges in CSR form, sorted once by each index that kernels sum over: on a device, or as a framework's arrays."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..interop import describe
+from ..interop.device import Device
+from ..interop.framework import Framework
+from ..kernels.form.csr import array_lengths, offsets_name, packed_places
+from ..kernels.form.form import EDGE, RECEIVER, SENDER
+from ..kernels.runtime.call import Call
+from ..kernels.runtime.protocols import Queue, View
+from ..kernels.runtime.workspace import MANAGER, Shared
+
+OWNERS = (RECEIVER, SENDER)
+"""The indices by which a Graph is sorted."""
+
+
+class DeviceEdges:
+    """For NumPy and CuPy. It orders each stream that uses the edges after the one that sorted them."""
+
+    def __init__(self, device: Device, indices: Mapping[str, Any], counts: Mapping[str, int], check: bool) -> None:
+        owner, edges = next(iter(indices)), next(iter(indices.values())).size
+        with device.active() as queue:
+            if check and queue.capturing:
+                raise RuntimeError(
+                    "check is True during a stream capture; expected False, as checking waits for the device"
+                )
+            self.lookups = sort_edges(device, queue, indices, counts)
+            self._shared = Shared(self.lookups)
+            self._built = None if check else self._shared.used_on(queue)  # A check waits for the sort anyway.
+            self._captured = device.capture_point() if queue.capturing else None
+            self.out_of_range = check and device.to_host(self.lookups[offsets_name(owner)].owner[-1:])[0] < edges
+        self.device = device
+        self.counts = {**counts, EDGE: edges}
+        self.key = (device.number, *self.counts.values())
+        self._addresses: dict[tuple[str, ...], list[int]] = {}
+        self._home = weakref.ref(queue.owner)
+
+    def describe(self) -> str:
+        return str(self.device)
+
+    def run(self, call: Call, queue: Queue, addresses: Sequence[int]) -> None:
+        """Run a call over these edges, given the addresses of all its other arrays."""
+        names = call.plan.lookups
+        ours = self._addresses.get(names)
+        if ours is None:
+            ours = self._addresses[names] = [self.lookups[name].address for name in names if name in self.lookups]
+        if not queue.asynchronous:
+            call.run(queue, [*addresses, *ours])
+            return
+        self._wait_for_sort(queue)
+        try:
+            call.run(queue, [*addresses, *ours])
+        finally:
+            self._shared.used_on(queue)
+
+    def to_host(self) -> dict[str, NDArray[Any]]:
+        with self.device.active() as queue:
+            self._wait_for_sort(queue)
+            return {name: self.device.to_host(view.owner) for name, view in self.lookups.items()}
+
+    def _wait_for_sort(self, queue: Queue) -> None:
+        if self._captured and not self._captured.follow():
+            raise RuntimeError("graph was built during a stream capture; expected it to be used only in that capture")
+        if self._built and (queue.capturing or queue.owner is not self._home()):
+            queue.wait(self._built)
+
+
+def sort_edges(device: Device, queue: Queue, indices: Mapping[str, Any], counts: Mapping[str, int]) -> dict[str, View]:
+    """The arrays of `csr.array_lengths`."""
+    edges = next(iter(indices.values())).size
+    lookups = {name: device.view(device.empty((n,), np.int32)) for name, n in array_lengths(counts, edges).items()}
+    views = {name: (device.view(array), array.itemsize) for name, array in indices.items()}
+    scratch = None
+    if edges:
+        device.runtime.load_sort(queue.capturing)
+        scratch = queue.allocate(size) if (size := device.runtime.sort_bytes(edges, len(indices))) else None
+        device.runtime.sort(views, counts, edges, lookups, scratch.address if scratch else 0)
+    else:
+        for view in lookups.values():
+            view.owner.fill(0)
+    MANAGER.hold(queue, (scratch, views, lookups) if queue.capturing else scratch)
+    return lookups
+
+
+class FrameworkEdges(NamedTuple):
+    """For torch and jax. `arrays` are from `Framework.sort`, by OWNERS, and their lengths may be symbolic."""
+
+    framework: Framework
+    arrays: tuple[Any, ...]
+
+    @property
+    def counts(self) -> dict[str, int]:
+        receivers, senders, edges = [array.shape[-1] for array in self.arrays[:3]]
+        return {RECEIVER: receivers - 1, SENDER: senders - 1, EDGE: edges}
+
+    def describe(self) -> str:
+        return describe("graph", self.arrays[0])
+
+    def to_host(self) -> dict[str, NDArray[Any]]:
+        """All but the offsets."""
+        if len(self.arrays[2].shape) != 2 or not self.framework.concrete(self.arrays[2]):
+            raise TypeError("graph is traced or stacked; expected a single one whose indices can be read")
+        rows = self.framework.to_host(self.arrays[2])
+        return {name: rows[row] for name, (at, row) in packed_places(OWNERS).items() if at == 2}
+
+
+def out_of_range(framework: Framework, arrays: Sequence[Any], edges: Any) -> bool:
+    """Whether `Framework.sort` dropped an edge. False if that cannot be read, as under a trace."""
+    return framework.concrete(arrays[0]) and bool(framework.to_host(arrays[0])[-1] < edges)
