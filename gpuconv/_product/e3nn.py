@@ -79,6 +79,7 @@ def _like(module: Any) -> Any:
 
 def _precise(module: Any) -> Any:
     """A copy in float64 on the CPU, where no setting of torch's, such as TF32, lowers the precision."""
+    module = getattr(module, "_orig_mod", module)  # What torch.compile wraps.
     torch, like = importlib.import_module("torch"), _like(module)
     if like.dtype not in (torch.float32, torch.float64):
         raise TypeError(f"module has dtype {like.dtype}; expected float32 or float64")
@@ -99,7 +100,7 @@ def _precise(module: Any) -> Any:
             vars(twin)[group] = {name: copied(value) for name, value in vars(part)[group].items()}
         return twin
 
-    # A wrapper, such as torch.compile's, would call the original from any copy.
+    # A `forward` that is set on the instance is bound to the original, and would call it from any copy.
     return module if "forward" in vars(module) else copied(module)
 
 

@@ -69,6 +69,12 @@ def test_lowered_precision_spoils_nothing_and_the_module_stays_as_it_is(scripted
         assert buffer is same and buffer.dtype == torch.float32 and torch.equal(buffer, values)
 
 
+def test_lowered_precision_does_not_spoil_a_compiled_module():
+    module = torch.compile(scaled(-1.0, torch.float32), backend="eager")
+    with torch.compiler.set_stance("force_eager"), rounded_products():
+        assert_agrees(module, scaled(-1.0))
+
+
 @pytest.mark.parametrize("damage", [torch.linspace(1, 1.001, 5, dtype=torch.float64), np.nan, np.inf])
 def test_damaged_coefficients_are_refused(damage):
     with pytest.raises(ValueError, match=r"module differs .* path 0: 3x1e x 2x2e -> 3x2e"):
