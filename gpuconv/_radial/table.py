@@ -69,7 +69,8 @@ class RadialTable(Immutable):
     _knots_text: str
     """The Knots as JSON, which torch.compile takes for one constant."""
     _numbers: Constant
-    _largest: float
+    _overflows: tuple[str, ...]
+    """The dtypes that cannot hold its weights and slopes. Not a float, for which torch.compile would trace twice."""
 
     def __init__(self, *arguments: object, **keywords: object) -> None:
         raise TypeError("RadialTable is called; expected RadialTable.fit(function, cutoff)")
@@ -130,6 +131,7 @@ class RadialTable(Immutable):
     def _fill(self, knots: Knots, coefficients: NDArray[np.float64], tolerance: float, *errors: float) -> None:
         rows, width = coefficients.shape
         padded = np.pad(coefficients, ((0, 0), (0, table_pitch(width) - width)))
+        largest = fitting.largest_number(knots, coefficients)
         self._set(
             start=knots.bounds[0],
             cutoff=knots.bounds[-1],
@@ -144,7 +146,7 @@ class RadialTable(Immutable):
             _knots=knots,
             _knots_text=json.dumps(knots),
             _numbers=constant(padded),
-            _largest=fitting.largest_number(knots, coefficients),
+            _overflows=tuple(dtype for dtype, most in _LARGEST.items() if not largest <= most),
         )
 
     @property
@@ -152,9 +154,10 @@ class RadialTable(Immutable):
         return self._numbers.row.reshape(self._knots.rows, -1)[:, : self.weight_numel]
 
     def _check_range(self, dtype: str) -> None:
-        if not self._largest <= (most := _LARGEST.get(dtype, _LARGEST["float64"])):
+        if dtype in self._overflows:
+            largest, most = fitting.largest_number(self._knots, self._coefficients), _LARGEST[dtype]
             raise ValueError(
-                f"the table's weights or slopes reach {self._largest:.1e}; expected at most {most:.1e}, as x has "
+                f"the table's weights or slopes reach {largest:.1e}; expected at most {most:.1e}, as x has "
                 f"dtype {dtype}: {'use float64, or ' * (dtype == 'float32')}fit smaller weights"
             )
 
