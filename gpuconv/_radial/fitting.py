@@ -30,9 +30,10 @@ _FITTED, _MEASURED = 4, 16
 _LEAST_SAMPLES = 2048
 # The largest error may lie between samples.
 _MARGIN = 1.1
-# One kink spoils about a hundredth of a section.
-_WIDESPREAD = 0.125
+# One kink spoils a few intervals. A function that fails in this many sixteenths of a section has no one place to blame.
+_WIDESPREAD = 6
 _NUMBERS_AT_ONCE = 1 << 20
+_LEAST_VALUE = 1e-303
 
 
 class Fit(NamedTuple):
@@ -48,8 +49,11 @@ class _Section(NamedTuple):
     slope_error: float
     worst: float
     """The length at which the slope is furthest off."""
-    spread: float
-    """The share of the section in which it is a hundredth as far off, or more."""
+    roughness: Reals
+    """In each sixteenth of the section, the most that the slope's error changes from one sample to the next.
+
+    The error itself would not tell where a fault is: with both ends pinned, one jump tilts the whole spline.
+    """
 
     @property
     def error(self) -> float:
@@ -107,14 +111,19 @@ class _Target:
         self.value = self.slope = float(np.finfo(float).tiny)
         self.varies = False
         """Whether it takes many values, as a function with a few steps does not."""
+        zero = True
         for section in pairwise(bounds):
             for lengths in self.runs(_lengths(section, np.linspace(0, 1, _LEAST_SAMPLES + 1))):
                 values = self(lengths)
-                self.value = max(self.value, float(np.abs(values).max()))
+                self.value, zero = max(self.value, float(np.abs(values).max())), zero and not values.any()
                 unit = 2.0 ** max(0, math.frexp(self.value)[1] - 1)
                 self.unit, self.value, values = self.unit * unit, self.value / unit, values / unit
                 self.varies |= bool(np.diff(values, axis=0).any(axis=1).mean() > 0.5)
                 self.slope = max(self.slope / unit, float(np.abs(_slopes(lengths, values)).max()))
+        if not zero and self.value < _LEAST_VALUE:
+            raise ValueError(
+                f"function stays below {_LEAST_VALUE:g}; expected larger weights: its errors would underflow"
+            )
         # A function that is all but constant has no slope to speak of.
         self.slope = max(self.slope, 1e-3 * self.value / (bounds[-1] - bounds[0]))
 
@@ -138,13 +147,16 @@ class _Target:
         return scaled
 
     def _remedy(self, bad: float) -> str:
+        lengths = np.linspace(self.bounds[0], self.bounds[-1], 64)
         with np.errstate(all="ignore"):
-            values = np.asarray(self._function(np.linspace(self.bounds[0], self.bounds[-1], 64)))
-        if not np.isfinite(values).all(axis=-1).any():
+            finite = np.isfinite(np.asarray(self._function(lengths.copy()))).all(axis=-1)
+        if not finite.any():
             return "it has none at any length that was tried"
-        return (
-            "pass a larger `start`" if bad < sum(self.bounds[:2]) / 2 else "pass a `start` and `cutoff` that avoid it"
-        )
+        if not finite[lengths < bad].any():
+            return "pass a larger `start`"
+        if not finite[lengths > bad].any():
+            return "pass a smaller `cutoff`"
+        return "it is finite on both sides, so mend it there"
 
     def runs(self, lengths: Reals) -> Iterator[Reals]:
         """Each starts with the last of the one before."""
@@ -206,7 +218,7 @@ def _section(target: _Target, section: tuple[float, float], intervals: int, degr
         float(_MARGIN * values.max() / target.value),
         float(_MARGIN * slopes.max() / target.slope),
         lengths[slopes.argmax() :][:2].mean(),
-        (slopes >= slopes.max() / 100).mean(),
+        np.array([part.max() for part in np.array_split(np.abs(np.diff(slopes)), 16)]) / target.slope,
     )
 
 
@@ -249,7 +261,7 @@ def _advice(target: _Target, section: tuple[float, float], last: _Section, least
             f"it has noise of about {noise:.0e} of its largest value, which hides its slopes: "
             "compute all of it in float64, with no rounding or randomness, or pass a larger `tolerance`"
         )
-    elif last.spread > _WIDESPREAD:
+    elif np.count_nonzero(last.roughness >= tolerance) >= _WIDESPREAD:
         advice = "it has noise, kinks or fast oscillations in many places: smooth it, or pass a larger `tolerance`"
     elif last.worst < target.bounds[0] + near:
         advice = "pass a larger `start`"

@@ -147,6 +147,14 @@ def test_a_stored_table_of_format_1():
         table.__setstate__({"format": 99})
 
 
+KINKS = np.linspace(0, 5, 200)
+
+
+def glitches(r):
+    """Noise at one length in a hundred, which dies away with the function."""
+    return (np.exp(-3 * r) * (1 + 1e-3 * (np.random.default_rng(0).random(len(r)) < 0.01)))[:, None]
+
+
 def noisy(smooth, size):
     return lambda r: (smooth(r) * (1 + size * np.modf(np.sin(12345.678 * r) * 43758.5453)[0]))[:, None]
 
@@ -162,6 +170,12 @@ def noisy(smooth, size):
         (noisy(np.cos, 1e-5), {}, ValueError, r"noise of about \de-0[56] .*`tolerance`$"),
         (noisy(lambda r: np.exp(-10 * r), 1e-3), {}, ValueError, "noise of about"),
         (lambda r: np.random.default_rng(0).random((len(r), 2)), {}, ValueError, "noise of about"),
+        (glitches, {}, ValueError, "noise.* in many places"),
+        (glitches, {"start": 0.5}, ValueError, "noise.* in many places"),
+        (lambda r: np.interp(r, KINKS, np.exp(-3 * KINKS))[:, None], {}, ValueError, "kinks .* in many places"),
+        (lambda r: np.where(abs(r - 2.2) < 0.01, np.nan, r)[:, None], {}, ValueError, "finite on both sides"),
+        (lambda r: np.log(4 - r[:, None]), {}, ValueError, "not finite .* smaller `cutoff`"),
+        (lambda r: 1e-320 * np.sin(9 * r[:, None]), {}, ValueError, "stays below 1e-303"),
         (lambda r: np.sin(r[:, None]).round(2), {}, ValueError, "noise.* in many places"),
         (lambda r: np.sin(300 * r[:, None]), {}, ValueError, "fast oscillations"),
         (lambda r: np.nan * r[:, None], {}, ValueError, "not finite .* none at any length"),
