@@ -3,7 +3,7 @@
 Only the names in `__all__` are public.
 """
 
-from . import workspace
+from . import _moved, workspace  # noqa: F401
 from ._contraction.contraction import SymmetricContraction
 from ._conv import conv, conv_vjp
 from ._graph.graph import Graph

@@ -78,12 +78,6 @@ def refuse_out_of_range(name: str, indices: NDArray[Any], count: int, bound: str
         raise IndexError(f"{name}{at} is {indices[(*at,)]}; expected 0 <= {bound}")
 
 
-def constant_result(function: T) -> T:
-    """Has torch.compile call it once and keep the result, as `torch.compiler.assume_constant_result` does."""
-    vars(function)["_dynamo_marked_constant"] = True
-    return function
-
-
 def common_dtype(arrays: Mapping[str, Any], framework: Framework | None = None) -> str:
     """The one floating-point type of all `arrays`, which are keyed by argument name."""
     first = next(iter(arrays))

@@ -46,7 +46,7 @@ class Connection(NamedTuple):
 
     @property
     def pairs(self) -> int:
-        """The pairs (u, v) that meet."""
+        """How many pairs (u, v) of channels meet."""
         return self.u if "uu" in self.mode else self.u * (self.u - 1) // 2 if "<" in self.mode else self.u * self.v
 
     @property
@@ -55,7 +55,7 @@ class Connection(NamedTuple):
 
     @property
     def inflow(self) -> int:
-        """The products that are summed into each output."""
+        """How many products are summed into each output."""
         return self.pairs if self.mode.endswith("w") else {"uvu": self.v, "uvv": self.u}.get(self.mode, 1)
 
     @property
@@ -64,7 +64,7 @@ class Connection(NamedTuple):
 
     @property
     def copies(self) -> int:
-        """Of the path's code."""
+        """How many times the path's code is generated."""
         return self.v if self.unrolled else 1
 
     @property
@@ -72,8 +72,8 @@ class Connection(NamedTuple):
         """Whether the kernel has a channel for each pair."""
         return self.mode in ("uvuv", "uvu<v", "u<vw") or (self.mode == "uvw" and not self.unrolled)
 
-    def problem(self, weighted: bool) -> str | None:
-        """What was expected, if these do not go together."""
+    def fault(self, weighted: bool) -> str | None:
+        """What was expected, if the mode does not allow these multiplicities."""
         if ("uu" in self.mode or "<" in self.mode) and self.u != self.v:
             return "inputs of equal multiplicity"
         if self.mode in ("uvw", "u<vw") and not weighted:
@@ -129,7 +129,7 @@ def _parse(name: str, fields: Any, in1: Irreps, in2: Irreps, out: Irreps) -> Ins
         raise ValueError(
             f"{name} takes {first.ir} x {second.ir} to {result.ir}; expected one of {first.ir.products(second.ir)}"
         )
-    if expected := Connection(mode, first.mul, second.mul, result.mul).problem(weighted):
+    if expected := Connection(mode, first.mul, second.mul, result.mul).fault(weighted):
         how = f"{'' if weighted else 'un'}weighted {mode!r}"
         raise ValueError(f"{name} takes {first} x {second} to {result} by {how}; expected {expected}")
     weight = real(f"the path weight of {name}", fields[5]) if len(fields) == 6 else 1.0

@@ -10,6 +10,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from .untraced import constant_result
+
 # Not a WeakValueDictionary: a KeyboardInterrupt that arrives during one of its callbacks is lost.
 _KNOWN: dict[str, weakref.ref[Constant]] = {}
 
@@ -28,8 +30,7 @@ class Constant:
         # So each Constant needs a function with a name of its own.
         outside_tracing.__name__ = f"constant_{key[:16]}"
         outside_tracing.__code__ = outside_tracing.__code__.replace(co_name=outside_tracing.__name__)
-        outside_tracing._dynamo_marked_constant = True  # type: ignore[attr-defined]
-        self.outside_tracing = outside_tracing
+        self.outside_tracing = constant_result(outside_tracing)
 
     def copy(self, place: Hashable, make: Callable[[], Any]) -> Any:
         """The copy for a library, device and dtype, which `place` names. It is made at first use."""

@@ -26,3 +26,9 @@ def untraced(function: F) -> F:
         "call it outside the compiled function and pass in its result, or compile without fullgraph=True",
     )
     return cast(F, call)
+
+
+def constant_result(function: F) -> F:
+    """Make torch.compile call it once and keep the result, as `torch.compiler.assume_constant_result` does."""
+    vars(function)["_dynamo_marked_constant"] = True
+    return function

@@ -1,6 +1,8 @@
 """What an earlier version pickled still opens. Add a fixture for each new format, and never rewrite one."""
 
 import pickle
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -22,6 +24,19 @@ def test_format_1():
     result = gpuconv.conv(tp, case.x, case.y, case.w, graph, options=options)
     np.testing.assert_allclose(result, case.edges([0, 1, 3]).expected(module)[0], rtol=0, atol=1e-13)
     assert (options.threads, str(irreps), irreps[1].ir.l, list(instructions)) == (2, "4x0e+4x1o", 1, paths)
+
+
+@pytest.mark.parametrize("name", ["results-1.pickle", "results-2.pickle"])
+def test_what_public_functions_returned(name):
+    """Their classes are private, and each of these files names them by other paths."""
+    code = "import pickle, sys; print(len(pickle.load(open(sys.argv[1], 'rb'))))"
+    assert subprocess.check_output([sys.executable, "-c", code, STORED / name], cwd=STORED.parents[1]) == b"5\n"
+    stats, edges, term, w, report = pickle.loads((STORED / name).read_bytes())
+    assert (stats.in_use, edges.senders.tolist(), edges.vectors[0].tolist()) == (0, [1, 0], [1, 0, 0])
+    assert (term.mul, term.ir.l, report.floor_bytes) == (2, 1, 4 * 3 * (6 + 1 + 2 + 6))
+    assert report.buffers[0].size > 0 and report.kernels[0].name in str(report)
+    tp = gpuconv.TensorProduct.channelwise("0e", "0e")
+    np.testing.assert_allclose(tp(np.ones(1), np.ones(1), w), [[0.5], [1.5]], rtol=1e-12)
 
 
 def test_a_device_graph_opens_on_the_host(cuda):

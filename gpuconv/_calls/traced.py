@@ -11,10 +11,11 @@ import pickle
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from .._arguments import constant_result, same_place
+from .._arguments import same_place
 from .._graph.sorted_edges import FrameworkEdges
 from .._options import Options, options_or_default
 from ..interop.framework import Framework
+from ..interop.untraced import constant_result
 from ..kernels.form.form import EDGE, SHARED
 from ..kernels.form.operation import summands
 from ..kernels.form.settings import Settings

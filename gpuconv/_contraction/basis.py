@@ -20,9 +20,9 @@ MAX_MONOMIALS = 100_000
 MAX_COEFFICIENTS = 200_000
 MAX_PATHS = 4096
 
-# What is left where terms cancel, relative to a path's largest entry.
+# Entries this small, relative to a path's largest, are rounding errors where terms cancel: in float32, and in float64.
 _NOISE_32, _NOISE_64 = 5e-7, 1e-13
-# A coupling either repeats earlier ones to rounding, or is far from all of them.
+# A coupling is new if this much of it is left once earlier ones are projected out. Repeats leave only rounding.
 _INDEPENDENT = 1e-6
 
 

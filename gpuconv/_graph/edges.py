@@ -12,6 +12,7 @@ from .._arguments import choice, common_dtype, dtype_name, flag, real
 from ..interop import adopted, device_of, framework_of, type_name
 from .neighbours import neighbours
 
+# Each dtype holds every integer up to this.
 _WHOLE_UP_TO = {"bfloat16": 2**8, "float16": 2**11, "float32": 2**24, "float64": 2**53}
 
 
@@ -71,7 +72,8 @@ def of_positions(positions: Any, cutoff: float, cell: Any, periodic: Any) -> Edg
             f"{dtype} holds exactly: use a wider dtype, wrap the positions, or reduce the cell"
         )
     senders, receivers, shifts, vectors = moved(senders), moved(receivers), moved(shifts, dtype), moved(vectors, dtype)
-    # Summed in the arrays' dtype, long terms would cancel. So the values come from the host, and zeros carry gradients.
+    # In the arrays' own dtype, positions far from the origin would cancel and lose digits. So the vectors' values come
+    # from the host, and their gradients from terms that are added to them and are exactly zero.
     if framework:
         zeros = positions - moved(places, dtype)
         vectors = vectors + (zeros[senders] - zeros[receivers])

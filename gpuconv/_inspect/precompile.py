@@ -51,7 +51,7 @@ def precompile(
         problems = [one.problem(dtype) for one in _operations(product, source, derivatives, names, options)]
     else:
         problems = [product.convolution(wanted, source).problem(dtype) for wanted in [(), names][: 1 + derivatives]]
-    # A call that would not fit the limit uses unpacked kernels, and sizes are not known yet.
+    # Sizes are not known yet, so also load the unpacked kernels that a call falls back on to fit its limit.
     variants = (False,) if options.workspace_limit is None else (False, True)
     settings = Settings(*options._key)
     with framework.loading(like) if framework else _loading(like) as (runtime, capturing):

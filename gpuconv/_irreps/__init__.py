@@ -2,6 +2,8 @@
 
 They are tuples, as e3nn's are, and so compare and hash alike. Where e3nn gives a method of a tuple another meaning,
 they have that meaning. Where it has none, as for `index` or for finding a whole term, they keep the tuple's.
+
+Pickles name what is in this module, so it cannot move.
 """
 
 from __future__ import annotations
@@ -21,7 +23,7 @@ MAX_MULTIPLICITY = 1 << 16
 MAX_TERMS = 4096
 
 _TERM = re.compile(r"\s*(?:([0-9]{1,9})\s*[x\N{MULTIPLICATION SIGN}*]\s*)?([0-9]{1,9})\s*([eoy])\s*", re.IGNORECASE)
-# The longest start of a term that could still become one.
+# Matches as much of a broken term as is right, so that an error can point to the first wrong character.
 _START = re.compile(
     r"\s*(?:[0-9]{1,9}\s*[x\N{MULTIPLICATION SIGN}*]\s*)?(?:[0-9]{1,9}\s*(?:[eoy]\s*)?)?", re.IGNORECASE
 )
@@ -48,7 +50,7 @@ class Irrep(NamedTuple):
         return self.l == 0 and self.p == 1
 
     def __add__(self, other: object) -> Irreps:  # type: ignore[override]
-        return _of([Term(1, self)]) + other
+        return _of([MulIrrep(1, self)]) + other
 
     def __mul__(self, other: object) -> Iterator[Irrep]:  # type: ignore[override]
         return iter(self.products(_irrep(other)))
@@ -56,10 +58,12 @@ class Irrep(NamedTuple):
     def __rmul__(self, mul: Any) -> Irreps:  # type: ignore[override]
         if not _is_count(mul) or mul < 0:
             raise TypeError(f"{self} is multiplied by {reprlib.repr(mul)}; expected a multiplicity of 0 or more")
-        return _of([Term(int(mul), self)])
+        return _of([MulIrrep(int(mul), self)])
 
 
-class Term(NamedTuple):
+class MulIrrep(NamedTuple):
+    """One term of some irreps, such as 32x1o."""
+
     mul: int
     ir: Irrep
 
@@ -79,7 +83,7 @@ class Sorted(NamedTuple):
     """The old place of each term."""
 
 
-class Irreps(tuple[Term, ...]):
+class Irreps(tuple[MulIrrep, ...]):
     """A sequence of (multiplicity, (l, parity)), with the part of `e3nn.o3.Irreps` that models use, and its answers."""
 
     __slots__ = ()
@@ -120,9 +124,9 @@ class Irreps(tuple[Term, ...]):
 
     def simplify(self) -> Irreps:
         """Without empty terms, and with equal irreps merged where they are neighbours."""
-        terms: list[Term] = []
+        terms: list[MulIrrep] = []
         for mul, ir in self.remove_zero_multiplicities():
-            terms.append(Term(mul + terms.pop().mul if terms and terms[-1].ir == ir else mul, ir))
+            terms.append(MulIrrep(mul + terms.pop().mul if terms and terms[-1].ir == ir else mul, ir))
         return _of(terms)
 
     def sort(self) -> Sorted:
@@ -174,12 +178,12 @@ class Irreps(tuple[Term, ...]):
         return sum([term.mul for term in self if term.ir == wanted])
 
     @overload
-    def __getitem__(self, at: SupportsIndex) -> Term: ...
+    def __getitem__(self, at: SupportsIndex) -> MulIrrep: ...
 
     @overload
     def __getitem__(self, at: slice) -> Irreps: ...
 
-    def __getitem__(self, at: SupportsIndex | slice) -> Term | Irreps:
+    def __getitem__(self, at: SupportsIndex | slice) -> MulIrrep | Irreps:
         return _of(super().__getitem__(at)) if isinstance(at, slice) else super().__getitem__(at)
 
     def __add__(self, other: object) -> Irreps:
@@ -200,7 +204,7 @@ class Irreps(tuple[Term, ...]):
         return Irreps, (str(self),)
 
 
-def _of(terms: Iterable[Term]) -> Irreps:
+def _of(terms: Iterable[MulIrrep]) -> Irreps:
     return tuple.__new__(Irreps, terms)
 
 
@@ -222,16 +226,13 @@ def _irrep(value: Any) -> Irrep:
     raise ValueError(f"the irrep is {reprlib.repr(value)}; expected one like '1o' or (1, -1), with no multiplicity")
 
 
-def _term(match: re.Match[str]) -> Term:
+def _term(match: re.Match[str]) -> MulIrrep:
     degree = int(match[2])
-    return Term(int(match[1] or 1), Irrep(degree, {"e": 1, "o": -1, "y": (-1) ** degree}[match[3].lower()]))
+    return MulIrrep(int(match[1] or 1), Irrep(degree, {"e": 1, "o": -1, "y": (-1) ** degree}[match[3].lower()]))
 
 
 def parse_irreps(name: str, irreps: object) -> Irreps:
-    """Read argument `name`: a string, anything that prints as one, or a list of those and of (multiplicity, irrep).
-
-    Pickles name this function.
-    """
+    """Read argument `name`: a string, anything that prints as one, or a list of those and of (multiplicity, irrep)."""
     if (isinstance(irreps, list) or type(irreps) is tuple) and len(irreps) > MAX_TERMS:
         raise ValueError(f"{name} has {len(irreps)} terms; expected at most {MAX_TERMS}")
     text = _text(name, irreps)

@@ -11,9 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from .._arguments import choice, common_dtype, constant_result, flag, integer
+from .._arguments import choice, common_dtype, flag, integer
 from ..interop import adopted, device_of, framework_of
 from ..interop.framework import Framework
+from ..interop.untraced import constant_result
 from . import MAX_DEGREE, parse_irreps
 
 

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from .._arguments import choice, constant_result
+from .._arguments import choice
 from ..interop import adopted, device_of, framework_of
+from ..interop.untraced import constant_result
 from . import parse_irreps
 
 LAYOUTS = ("mul_ir", "ir_mul")

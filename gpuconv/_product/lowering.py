@@ -69,7 +69,7 @@ class Product(Block):
 
     @lazy
     def weights(self) -> tuple[Segment, ...]:
-        """One for each instruction."""
+        """The segments of w: one for each instruction."""
 
         def segment(path: Instruction, link: Connection) -> Segment:
             if path.has_weight and link.mode == "uvu" and link.unrolled:
@@ -110,8 +110,8 @@ class Product(Block):
         return Recipe(self, source, source.operands(wrt) or FORWARD, OWNERS)
 
 
-class _Array(NamedTuple):
-    """Channels of one irrep, or of its weights, as a factor of a path and as a span of a term."""
+class _Channels(NamedTuple):
+    """One segment of an operand, in both the ways that it is used: as a path's slot, and as a term's span."""
 
     slot: Slot
     span: Span
@@ -125,14 +125,14 @@ class _Lowering:
         self.product = product
         self.operands: dict[str, Operand] = {}
         self.terms: dict[str, list[Term]] = {}
-        self.made: dict[Hashable, _Array] = {}
-        x, y, w, z = (indices[name] for name in source.operands(("x", "y", "w"))[:3] + FORWARD)
+        self.made: dict[Hashable, _Channels] = {}
+        x, y, z = indices["x"], indices["y"], indices["z"]
         self.give("x", x, product.in1)
         self.give("y", y, product.in2)
         self.y_broadcasts = all(link.unrolled for link in product.connections)
         if self.y_broadcasts:
             self.operands["y"] = Operand("y", y, tuple(Segment(1, term.dim) for term in product.in2), broadcast=True)
-        self.weights(w, source)
+        self.weights(indices[source.operands(("w",))[0]], source)
         self.give("z", z, product.out)
 
     def give(self, name: str, index: str, irreps: Irreps) -> None:
@@ -158,16 +158,16 @@ class _Lowering:
             self.terms["w"] = [Mix(spans, 1, source.types)]
         self.operands["w"] = Operand("w", index if source == ARRAY else EDGE, self.product.weights)
 
-    def array(self, name: str, number: int) -> _Array:
+    def array(self, name: str, number: int) -> _Channels:
         operand = self.operands[name]
         channels, components = operand.segments[number]
         strides = (components, 1) if operand.interleaved else (1, channels)
-        return _Array(Slot(name, number), Span(name, operand.offsets[number], channels, *strides), components)
+        return _Channels(Slot(name, number), Span(name, operand.offsets[number], channels, *strides), components)
 
-    def index(self, array: _Array) -> str:
+    def index(self, array: _Channels) -> str:
         return self.operands[array.slot.operand].index
 
-    def define(self, name: str, index: str, shape: Segment, key: Hashable, term: Callable[[Span], Term]) -> _Array:
+    def define(self, name: str, index: str, shape: Segment, key: Hashable, term: Callable[[Span], Term]) -> _Channels:
         """A new segment of a defined operand, unless it has one with this key."""
         if (name, key) not in self.made:
             segments = (*(self.operands[name].segments if name in self.operands else ()), shape)
@@ -176,15 +176,17 @@ class _Lowering:
             self.terms.setdefault(name, []).append(term(self.made[name, key].span))
         return self.made[name, key]
 
-    def spread(self, name: str, array: _Array, channels: int, pattern: Pattern, triangular: bool = False) -> _Array:
+    def spread(
+        self, name: str, array: _Channels, channels: int, pattern: Pattern, triangular: bool = False
+    ) -> _Channels:
         def term(span: Span) -> Term:
             return Spread((span, array.span), array.components, pattern, triangular)
 
         shape = Segment(channels, array.components)
         return self.define(name, self.index(array), shape, (array, channels, pattern, triangular), term)
 
-    def summed(self, name: str, array: _Array, channels: int) -> _Array:
-        """The sum over an array's channels, in each of some channels."""
+    def summed(self, name: str, array: _Channels, channels: int) -> _Channels:
+        """The sum over an array's channels, copied to each of `channels` channels."""
 
         def term(span: Span) -> Term:
             return Spread((array.span, span), array.components, "first")
@@ -192,11 +194,12 @@ class _Lowering:
         total = self.define(f"{name}_total", self.index(array), Segment(1, array.components), array, term)
         return self.spread(f"{name}_totals", total, channels, "first")
 
-    def mixed(self, name: str, array: _Array, matrix: Span, channels: int, on_left: bool) -> _Array:
+    def mixed(self, name: str, array: _Channels, matrix: Span, channels: int, on_left: bool) -> _Channels:
         """The product of a matrix of weights and an array, which is on its left or right."""
         index = self.index(array) if self.product.shared else EDGE
         if index == EDGE and self.index(array) in OWNERS:
-            # The first copy keeps the sums over edges apart from those that the paths make of the same operand.
+            # Copy it at its nodes first. Its gradient through the edges' copy is then summed in a buffer of its own,
+            # apart from the one that the paths write for the same operand.
             nodes = self.spread(f"{name}_nodes", array, array.span.channels, "same")
             shape, copy = Segment(array.span.channels, array.components), nodes.span
             array = self.define(
@@ -209,7 +212,7 @@ class _Lowering:
         return self.define(f"{name}_mixed", index, Segment(channels, array.components), matrix, term)
 
     def narrow_y(self, number: int) -> tuple[Slot, int, int]:
-        """A broadcast slot with all the channels of an irrep, and its strides for the channel and the component."""
+        """An irrep of y as one broadcast slot with all its channels, and the strides of a channel and a component."""
         mul, dim = self.product.in2[number].mul, self.product.in2[number].ir.dim
         if self.y_broadcasts:
             return (Slot("y", number), dim, 1) if self.product.interleaved else (Slot("y", number), 1, mul)

@@ -12,7 +12,7 @@ from .._calls.block import Recipe
 from .._calls.request import Request
 from .._immutable import Immutable
 from .._instructions import MAX_PATHS, MAX_WIDTH, Instruction, parse_instructions, parse_variances, path_scales
-from .._irreps import MAX_DEGREE, Irrep, Irreps, Term, parse_irreps
+from .._irreps import MAX_DEGREE, Irrep, Irreps, MulIrrep, parse_irreps
 from .._irreps.layout import LAYOUTS
 from ..interop.untraced import untraced
 from . import e3nn
@@ -133,7 +133,7 @@ class TensorProduct(Immutable):
         paths = sorted((result, i, j) for i, term in enumerate(in1) for result, j in reach[term.ir])
         if paths and paths[-1][0].l > MAX_DEGREE:
             raise ValueError(f"keep is {keep!r}, which admits {paths[-1][0]}; expected degrees of at most {MAX_DEGREE}")
-        out = [Term(in1[i].mul, result) for result, i, _ in paths]
+        out = [MulIrrep(in1[i].mul, result) for result, i, _ in paths]
         return cls(in1, in2, out, [(i, j, k, "uvu", True) for k, (_, i, j) in enumerate(paths)], **options)
 
     @classmethod

@@ -20,9 +20,9 @@ from ..kernels.form.terms import Knots, basis_polynomials
 Reals = NDArray[np.float64]
 
 _DEGREES = (5, 7)
-# A higher degree takes two more multiply-adds for each weight. It is worth them to bring a table under this size,
+# The higher degree costs two more multiply-adds for each weight. It is tried only if the table is too large to stay in
+# a core's cache, and is kept only if it saves a good share of the rows.
 _CACHED_BYTES = 512 << 10
-# if it saves this share of the rows.
 _WORTHWHILE = 0.3
 _MOST_INTERVALS = 1024
 _FITTED, _MEASURED = 4, 16
@@ -124,7 +124,7 @@ class _Target:
             raise ValueError(
                 f"function stays below {_LEAST_VALUE:g}; expected larger weights: its errors would underflow"
             )
-        # A function that is all but constant has no slope to speak of.
+        # Errors are relative to the largest slope, which needs a floor where the function is nearly constant.
         self.slope = max(self.slope, 1e-3 * self.value / (bounds[-1] - bounds[0]))
 
     def __call__(self, lengths: Reals) -> Reals:
@@ -199,7 +199,7 @@ def _section(target: _Target, section: tuple[float, float], intervals: int, degr
     orthogonal, triangle = np.linalg.qr(system := np.concatenate([pin * basis[[0, -1]], _slopes(lengths, basis)]))
     wanted = np.concatenate([pin * values[[0, -1]], _slopes(lengths, values)])
     coefficients = np.linalg.solve(triangle, orthogonal.T @ wanted)
-    # The pins magnify rounding to some 1e-12, and a second solve for what is left takes that out.
+    # The heavy rows that pin the ends magnify rounding to some 1e-12. Solving again for the residual removes that.
     coefficients += np.linalg.solve(triangle, orthogonal.T @ (wanted - system @ coefficients))
 
     lengths = _lengths(section, _shares(intervals, max(_MEASURED, _LEAST_SAMPLES // intervals)))
@@ -247,7 +247,7 @@ def _noise(target: _Target, section: tuple[float, float], last: _Section) -> flo
     step = (section[1] - section[0]) / (_MOST_INTERVALS * _MEASURED)
     middle = min(max(last.worst, section[0] + 65 * step), section[1] - 65 * step)
     differences = np.abs(np.diff(target(middle + step * np.arange(-64, 65)), 7, axis=0)).max(axis=1)
-    # That of seventh differences is 40 standard deviations, and the worst slope is off by up to 100 in a step.
+    # For noise of deviation 1, the median seventh difference is 40, and the worst slope is off by 100 / step.
     noise = float(np.median(differences)) / 40
     return noise / target.value if 1000 * noise / step >= last.slope_error * target.slope else 0.0
 

@@ -21,9 +21,9 @@ from . import fitting
 
 _MOST_BREAKS = 30
 _LEAST_TOLERANCE = 1e-10
-# A share of the whole range. In a shorter section, float32 rounding would swamp the slopes.
+# The shortest section between breaks, as a share of the range. Below it, float32 rounding would swamp the slopes.
 _LEAST_SECTION = 1e-3
-# A share of the longest length, and a length. In a shorter range, float64 could not tell the samples apart.
+# The shortest range, as a share of the cutoff and as a length. Below it, float64 could not tell the samples apart.
 _LEAST_RANGE, _LEAST_LENGTH = 1e-9, 1e-200
 _LARGEST = {dtype: float(np.finfo(dtype).max) for dtype in ("float32", "float64")}
 
