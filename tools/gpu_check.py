@@ -163,10 +163,15 @@ def _commit() -> str:
     return "unknown"
 
 
+def _output(text: str) -> Path:
+    # A Path drops the final slash, which is all that marks a folder that does not exist yet.
+    return Path(text, "gpu-check.json") if text.endswith(("/", os.sep)) or Path(text).is_dir() else Path(text)
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="make gpu-check", description=__doc__)
     add = parser.add_argument
-    add("--output", type=Path, default=Path("gpu-check.json"), help="a file, or a folder for gpu-check.json")
+    add("--output", type=_output, default="gpu-check.json", help="a file, or a folder/ for gpu-check.json")
     add("--device", choices=("cuda", "cpu"), default="cuda")
     add("--atoms", type=int, help=f"default: {gpu_verdict.ATOMS}, or 8 in a rehearsal")
     add("--only", action="append", metavar="NAME", help="run the steps whose names start with this; may be repeated")
@@ -183,7 +188,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     atoms = (8 if arguments.rehearse else gpu_verdict.ATOMS) if arguments.atoms is None else arguments.atoms
     planned = groups(arguments.device, problems, atoms, arguments.rehearse)
     names, only = [step.name for group in planned for step in group], tuple(arguments.only or [""])
-    output = arguments.output / "gpu-check.json" if arguments.output.is_dir() else arguments.output
+    output = arguments.output
     steps: dict[str, Any] = {}
     report = {"version": __version__, "commit": _commit(), "device": None, "atoms": atoms}
     judged = arguments.device == "cuda" and not arguments.rehearse and atoms == gpu_verdict.ATOMS

@@ -12,7 +12,6 @@ import numpy as np
 from .._conv import conv, conv_vjp
 from .._graph.graph import Graph
 from .._options import Options
-from .._product.lowering import backward_form, forward_form
 from .._product.tensor_product import TensorProduct
 from ..interop.device import Device
 from ..kernels.cpu.pool import available_cores
@@ -115,7 +114,8 @@ def measure(case: Case, device: Device, threads: int, budget: float, larger: Cas
         jobs["threaded backward"] = lambda: calls.backward(more_threads)
     times = meters.medians(jobs, budget)
 
-    forms = {"forward": forward_form(case.tp._product), "backward": backward_form(case.tp._product, ("x", "y", "w"))}
+    product = case.tp._product
+    forms = {"forward": product.convolution().form(), "backward": product.convolution(("x", "y", "w")).form()}
     counts, itemsize = {RECEIVER: case.nodes, SENDER: case.nodes, EDGE: case.edges}, calls.w.itemsize
     outputs = sum(operand_bytes(form, form.wanted, counts, itemsize) for form in forms.values())
     result: dict[str, Any] = {

@@ -103,15 +103,6 @@ class _Layer:
     def table(self) -> tuple[Any, ...]:
         return self._both(_table(self.case.tp.weight_numel, self.case.neighbours.cutoff)(self.lengths))
 
-    def reordered(self) -> None:
-        """A lower bound for summing over edges before the matrix: each node's hidden.T @ messages and gradients."""
-        degree = self.case.edges // self.case.nodes
-        hidden, messages = self.hidden[:degree].T.copy(), self.dz[self.device.from_host(np.zeros(degree, int))]
-        sums = hidden @ messages
-        for _ in range(3 * self.case.nodes - 1):
-            self.device.namespace.matmul(hidden, messages, out=sums)
-        self.device.synchronize()
-
     def _rows(self, array: Any, numbers: NDArray[Any]) -> NDArray[Any]:
         return self.device.to_host(array[self.device.from_host(numbers)])
 
@@ -188,7 +179,7 @@ def _blas_rate(device: Device, dtype: str, budget: float) -> Rows:
 
 
 def kinds(case: Case, device: Device, threads: int, budget: float, whole: bool = True) -> Rows:
-    """Time each kind of weights. The `whole` study adds peak memory on 4,096 atoms, and `_Layer.reordered`."""
+    """Time each kind of weights. The `whole` study adds peak memory on 4,096 atoms."""
     layer, no_blas = _Layer(case, device, Options(threads=threads)), _why_no_blas(device)
     meters.expect_close("Radial", layer.radial_error(), case.dtype, 1e-5)
     meters.expect_close("the table", layer.table_error(), case.dtype, 1e-4)
@@ -198,7 +189,6 @@ def kinds(case: Case, device: Device, threads: int, budget: float, whole: bool =
         difference = max(relative_error(*map(device.to_host, pair)) for pair in pairs)
         # A BLAS may sum the matrix's gradient over all edges in one run, which loses digits.
         meters.expect_close("Radial or the explicit product", difference, case.dtype, 1e-4)
-        jobs |= {"reordered, at best": layer.reordered} if whole else {}
     times, peaks = meters.medians(jobs, budget), {}
     if whole:
         large = _Layer(_silicon(case, _MEMORY_ATOMS), device, layer.options)

@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .._product.lowering import backward_form, forward_form
 from .._product.tensor_product import TensorProduct
 from ..kernels.form.evaluate import evaluate
 from ..kernels.form.form import EDGE, RECEIVER, SENDER, Operand
@@ -42,9 +41,9 @@ class Reference:
             RECEIVER: np.searchsorted(touched, receivers[edges]),
         }
         counts = {SENDER: len(touched), RECEIVER: len(touched), EDGE: len(edges)}
-        self._form = forward_form(tp._product)
+        self._form = tp._product.convolution().form()
         results = evaluate(self._form, values, indices, counts)
-        results |= evaluate(backward_form(tp._product, ("x", "y", "w")), values, indices, counts)
+        results |= evaluate(tp._product.convolution(("x", "y", "w")).form(), values, indices, counts)
         self.rows = {
             "z": nodes,
             "x": nodes,
