@@ -46,6 +46,8 @@ class ModelCall:
         """Some of the embedded edges, on which tables are checked."""
         self.probed: dict[bytes, Any] = {}
         """The embedding of a table's fixed lengths and then of that sample, keyed by the fixed lengths."""
+        self.again: list[tuple[Tensor, Tensor]] | None = None
+        """A second embedding of all the lengths, with which the first is compared."""
         self.network: Module | None = None
         """The radial network whose result goes straight to the convolution that is running."""
         self.edge_index: Tensor | None = None
@@ -56,7 +58,7 @@ class ModelCall:
         self._sorted: tuple[Tensor, Graph] | None = None
 
     def embed(self, embedded: Embedded) -> None:
-        self.embedded, self.span, self.sample, self.probed = embedded, None, None, {}
+        self.embedded, self.span, self.sample, self.probed, self.again = embedded, None, None, {}, None
         self._versions = _versions(embedded)
 
     def edited(self) -> bool:

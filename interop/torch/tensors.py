@@ -79,14 +79,14 @@ def _is_real(array: Tensor) -> bool:
 def concrete(array: Tensor) -> bool:
     if torch.compiler.is_dynamo_compiling():
         return False
-    array = _undifferentiated(array)
+    array = undifferentiated(array)
     if private.is_wrapped(array) or not _is_real(array):
         return False
     with loading(array) as (_, capturing):
         return not capturing
 
 
-def _undifferentiated(array: Tensor) -> Tensor:
+def undifferentiated(array: Tensor) -> Tensor:
     """Without the wrappers that torch.func.grad and jvp put on every tensor. Unlike vmap's, they hold real values."""
     while private.is_grad_wrapper(array):
         array = private.unwrapped(array)
@@ -95,7 +95,7 @@ def _undifferentiated(array: Tensor) -> Tensor:
 
 def to_host(array: Tensor) -> NDArray[Any]:
     with private.no_transforms():
-        return _undifferentiated(array).numpy(force=True)
+        return undifferentiated(array).numpy(force=True)
 
 
 def beside(arrays: Sequence[Tensor], like: Tensor) -> Sequence[Tensor]:

@@ -1,15 +1,19 @@
 """A model follows its live modules, whatever state they hide and however they are differentiated."""
 
 import functools
+from collections import deque
 from contextlib import ExitStack, nullcontext
+from types import SimpleNamespace
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 from torch.nn.functional import silu, softplus
 from torch.utils.checkpoint import checkpoint
 
 import gpuconv
+from gpuconv.nn import _watch
 
 from ..oracle import rounded_products
 from . import cases
@@ -17,6 +21,8 @@ from .cases import STRUCTURES, accelerated, assert_agree, assert_same, evaluate,
 
 CRYSTAL = STRUCTURES["crystal"]
 TABLES, MIXED = {"Tabulated"}, {"Tabulated", "Radial"}
+GLOBAL = {}
+"""State that a snapshot of a network does not reach."""
 
 
 class Apply(torch.nn.Module):
@@ -76,12 +82,124 @@ def test_state_that_no_fingerprint_or_copy_sees(family, both):
 
 @cases.any_family
 def test_an_unchanged_network_is_only_probed(family, both):
-    rows = []
-    model, _ = both(lambda: Apply(lambda x: rows.append(len(x)) or silu(x)))
+    model, _ = both(lambda: Apply(lambda x: GLOBAL.setdefault("rows", []).append(len(x)) or silu(x)))
     evaluate(family, model, CRYSTAL)
-    rows.clear()
+    GLOBAL.clear()
     assert kinds(family, model, [CRYSTAL[0].repeat(2), *STRUCTURES["water"]]) == TABLES
-    assert 0 < sum(rows) <= 320
+    assert 0 < sum(GLOBAL["rows"]) <= 320
+
+
+def scaled_by_first_input(state):
+    return lambda x: silu(x) / (1 + state().setdefault("scale", float(x.detach().std())))
+
+
+def in_a_closure():
+    state = {}
+    return scaled_by_first_input(lambda: state)
+
+
+def in_a_global():
+    key = object()
+    return scaled_by_first_input(lambda: GLOBAL.setdefault(key, {}))
+
+
+@pytest.mark.parametrize("accelerate_again", [False, True])
+@pytest.mark.parametrize(("make", "first"), [(in_a_closure, MIXED), (in_a_global, TABLES)])
+def test_a_scale_that_is_set_by_the_first_input(family, both, make, first, accelerate_again):
+    models = both(lambda: Apply(make()))
+    if accelerate_again:
+        gpuconv.accelerate(models[0], tabulate=True)
+    assert_follows(family, models, first)
+    assert_follows(family, models, TABLES)
+
+
+def counters():
+    """Functions that count their calls, by where they keep the count."""
+    calls = 0
+
+    def cell():
+        nonlocal calls
+        return (calls := calls + 1)
+
+    def attribute():
+        attribute.calls = getattr(attribute, "calls", 0) + 1
+        return attribute.calls
+
+    class Counter:
+        calls = 0
+
+        def __call__(self):
+            self.calls += 1
+            return self.calls
+
+    class Slotted:
+        __slots__ = ("calls",)
+
+        def count(self):
+            self.calls = getattr(self, "calls", 0) + 1
+            return self.calls
+
+    def grow(items):
+        items.append(None)
+        return len(items)
+
+    items, queue, numbers, tensor, array = [], deque(), set(), torch.zeros(()), np.zeros(1)
+    nested = SimpleNamespace(inner=({"items": []},))
+    return {
+        "cell": cell,
+        "function attribute": attribute,
+        "callable": Counter(),
+        "bound self with slots": Slotted().count,
+        "partial": functools.partial(grow, []),
+        "default": lambda items=items: grow(items),
+        "keyword default": lambda *, items=queue: grow(items),
+        "nested": lambda: grow(nested.inner[0]["items"]),
+        "set": lambda: numbers.add(len(numbers)) or len(numbers),
+        "tensor's data": lambda: float(tensor.data.add_(1)),
+        "array": lambda: float(np.add(array, 1, out=array)[0]),
+    }
+
+
+@pytest.mark.parametrize("where", counters())
+@cases.any_family
+def test_a_warm_up_that_counts_calls(family, both, where, caplog):
+    def activation():
+        count = counters()[where]
+        return Apply(lambda x: silu(x) * min(1.0, count() / 10))
+
+    models = both(activation)
+    with mock.patch.dict(_watch._TOLD, clear=True):
+        for _ in range(2):
+            assert_follows(family, models, MIXED)
+    assert "while it changes its own state as it runs" in caplog.text
+
+
+@pytest.mark.parametrize("row", [0, 5, -1])
+def test_one_edge_that_is_masked(family, both, row, caplog):
+    """The edges that the network is probed at are only a sample, and most lengths occur many times here."""
+    models, structures = both(), [CRYSTAL[0].repeat(2)]
+    edges = cases.batch(family, models[1], structures)["edge_index"].shape[1]
+    mask = torch.ones(edges, 1)
+    mask[row] = 0
+
+    def edit(module, arguments):
+        arguments[0]["edge_embedding"].detach().numpy()[row] = 0
+
+    def masked(basis):
+        return Apply(lambda lengths: basis(lengths) * (mask if len(lengths) == edges else 1))
+
+    with ExitStack() as undo:
+        undo.enter_context(mock.patch.dict(_watch._TOLD, clear=True))
+        for model in models:
+            if family == "mace":
+                block = model.radial_embedding
+                undo.enter_context(mock.patch.dict(block._modules, bessel_fn=masked(block.bessel_fn)))
+            else:
+                first = model.get_submodule("0_convolution" if family == "sevennet" else "model.func.layer0_convnet")
+                undo.enter_context(first.register_forward_pre_hook(edit))
+        assert_follows(family, models, {"Radial"}, structures)
+    assert "the embedding of some edge is not a function of its length alone" in caplog.text
+    assert_follows(family, models, TABLES, structures)
 
 
 class Backward(torch.autograd.Function):
@@ -118,7 +236,8 @@ def test_a_change_at_one_length(family, both, part):
     seen, state = [], {"size": 0.0}
 
     def bump(x):
-        seen.append(x.detach())
+        if not seen:
+            seen.append(x.detach())
         near = ((x - seen[0][0]).abs().amax(1, keepdim=True) < 1e-5) * state["size"]
         return silu(x) + near * (1 if part == "value" else x - x.detach())
 

@@ -18,7 +18,7 @@ from torch.nn import Module
 from torch.overrides import TorchFunctionMode
 
 from ..._radial.fitting import Reals
-from ...interop.torch.tensors import to_host
+from ...interop.torch.tensors import to_host, undifferentiated
 from .. import layers
 from ..call import Embedded, Embedding, during
 from ..swap import as_plain
@@ -28,6 +28,8 @@ _CELLS = 8192
 _LEAST_SAMPLE, _SAMPLE_SHARE = 256, 1 / 32
 # Cotangents of very different sizes expose a backward pass that clips or normalises. Powers of two add no rounding.
 _GAINS = np.array([2.0**-16, 1.0, 2.0**16])
+# A row may round differently in another place, and the terms of a polynomial cutoff are tens of times their sum.
+_EMBEDDING_ROUNDINGS = 256
 
 
 class Sample(NamedTuple):
@@ -51,6 +53,13 @@ def sample(embedded: Embedded, longest: float) -> Sample:
     chosen = torch.as_tensor(edges[edges >= 0], device=lengths.device)
     at, features = (to_host(tensor.detach()[chosen].double()) for tensor in (lengths, embedded.features))
     return Sample(at, features, None if embedded.factor is None else to_host(embedded.factor.detach()[chosen].double()))
+
+
+def same_embedding(embedded: Embedded, again: Sequence[tuple[Tensor, Tensor]]) -> bool:
+    """Whether every edge has the features and the factor that `LiveNetwork.embed_again` gave it."""
+    parts = [undifferentiated(one).detach() for one in (embedded.features, embedded.factor) if one is not None]
+    pairs = zip(parts, again, strict=True)
+    return all((one - other).abs_().max() <= allowed for one, (other, allowed) in pairs)
 
 
 @cache
@@ -116,6 +125,21 @@ class LiveNetwork:
         """The first column of `probe`, for a caller that has autograd off."""
         with torch.no_grad():
             return to_host(self._sums(*self._embedded(inputs.lengths.detach())))
+
+    def run(self, features: Tensor) -> None:
+        """Run the network on the model's own input, only for what that does to its state."""
+        with torch.set_grad_enabled(self.differentiated):
+            during(None, layers.split, self.network, undifferentiated(features).detach().clone())
+
+    def embed_again(self) -> list[tuple[Tensor, Tensor]]:
+        """The features, and any factor, of all the call's lengths, each with the error that rounding may explain.
+
+        The lengths are moved by a row and are two more, which matters only to an embedding that reads more than them.
+        """
+        lengths = undifferentiated(self.like).detach()
+        with torch.no_grad():
+            parts = [one for one in self._embedded(torch.cat([lengths[-1:], lengths, lengths[:1]])) if one is not None]
+        return [(one[1:-1], _EMBEDDING_ROUNDINGS * torch.finfo(one.dtype).eps * one.abs().max()) for one in parts]
 
     def _sums(self, features: Tensor, factor: Tensor | None) -> Tensor:
         rows, last = during(None, layers.split, self.network, features)

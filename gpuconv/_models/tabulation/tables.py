@@ -3,33 +3,42 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from typing import Any
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import torch
 from torch import Tensor
+from torch.nn import Module
 
 from ..._radial.table import Tabulated
 from ...interop.torch import private
 from ...interop.torch.tensors import concrete, to_host
 from ...nn._watch import hooked, intercepted, warn_once
-from ..call import Embedding, ModelCall
+from ..call import Embedded, Embedding, ModelCall
 from . import fits, probes
 from .fits import TableState
 from .isolation import Snapshot, isolated
 from .probes import LiveNetwork
 
 _HOOKED = "while it or its embedding has a hook or a wrapper, or that is edited in place"
+# For each network, the user's callables that were in it when it ran on a call's real input, by their ids.
+_MET: WeakKeyDictionary[Module, WeakValueDictionary[int, Any]] = WeakKeyDictionary()
 
 
 def fit(network: Any, embedding: Embedding) -> None:
-    """Give the network a table for what it computes now, unless it has one. If that fails, its calls try again."""
+    """Give the network a table for what it computes now, unless it has one. If that fails, its calls try again.
+
+    A network with code of the user's waits for its first call, as that code may set itself up from its first input.
+    """
     live = LiveNetwork(network, embedding)
     network._gpuconv_table = network._gpuconv_table or TableState()
     if intercepted(network) or any(map(hooked, (*live.modules, *embedding.bypassed))):
         return _tell(network, _HOOKED)
     try:
         with isolated(live.modules, live.like.device) as snapshot:
-            _examine(network, live, snapshot)
+            if not snapshot.custom:
+                _examine(network, live, snapshot)
     except Exception as error:
         _tell(network, _failed(error))
 
@@ -85,7 +94,7 @@ def _looked_up(network: Any, call: ModelCall, features: Tensor, factor: Tensor |
         call.sample = probes.sample(embedded, call.span[1])
     try:
         with isolated(live.modules, lengths.device) as snapshot:
-            state = _checked(network, live, snapshot, call, call.span[1])
+            state = _checked(network, live, snapshot, call, embedded, call.span[1])
     except Exception as error:
         return _failed(error)
     if isinstance(state, str):
@@ -96,14 +105,28 @@ def _looked_up(network: Any, call: ModelCall, features: Tensor, factor: Tensor |
     return state["table"](lengths.to(features.dtype), check=False)
 
 
-def _checked(network: Any, live: LiveNetwork, snapshot: Snapshot, call: ModelCall, longest: float) -> TableState | str:
+def _show_real_input(network: Any, live: LiveNetwork, snapshot: Snapshot, features: Tensor) -> None:
+    """Code that is new to the network sees real input before any probe, in case it keeps state that we cannot undo."""
+    met: Mapping[int, Any] = _MET.get(network, {})
+    if any(met.get(id(one)) is not one for one in snapshot.custom):
+        live.run(features)
+        _MET[network] = WeakValueDictionary({id(one): one for one in snapshot.custom})
+
+
+def _checked(
+    network: Any, live: LiveNetwork, snapshot: Snapshot, call: ModelCall, embedded: Embedded, longest: float
+) -> TableState | str:
     """One run of the network tells whether it has changed, and whether the table fits this call's own edges."""
+    _show_real_input(network, live, snapshot, embedded.features)
     state: TableState = network._gpuconv_table
     fixed, sampled = state["lengths"] if "lengths" in state else fits.fixed_lengths(live.embedding.cutoff), call.sample
     if (key := fixed.tobytes()) not in call.probed:
         call.probed[key] = live.embed(fixed, sampled)
     found, snapshot.random = live.probe(call.probed[key]), fits.is_random(state)
     if snapshot.changed():
+        # The state may be the embedding's, so the next layer has to run that again to notice.
+        del call.probed[key]
+        snapshot.random = True
         return "while it changes its own state as it runs"
     # The number of rows may change how a matrix product rounds, so the fixed lengths get a second try alone.
     seen = state.get("seen")
@@ -115,6 +138,9 @@ def _checked(network: Any, live: LiveNetwork, snapshot: Snapshot, call: ModelCal
         return "while it depends on a tensor that is being differentiated, and that a table would drop"
     if not longest <= state["longest"]:
         return f"while an edge is longer than the cutoff, {live.embedding.cutoff:g}"
+    call.again = call.again or live.embed_again()
+    if not probes.same_embedding(embedded, call.again):
+        return "while the embedding of some edge is not a function of its length alone"
     found = found[len(fixed) :]
     if not live.differentiated:
         found[:, 0] = live.values(call.probed[key])[len(fixed) :]
