@@ -10,7 +10,7 @@ P = ParamSpec("P")
 V = TypeVar("V")
 
 _ENTRY_BYTES = 512
-"""For a key, and the dictionaries' own room."""
+"""The overhead of an entry: its key, and its place in the dictionaries."""
 
 
 class Memo(Generic[V]):
@@ -27,7 +27,7 @@ class Memo(Generic[V]):
         self.values[key], self._sizes[key] = value, _ENTRY_BYTES + size
         self._total += _ENTRY_BYTES + size
         if self._total > self.most_bytes:
-            # Freeing a quarter at once keeps the time for an entry constant. The recount mends what threads lost.
+            # Freeing a quarter at once makes the cost amortised constant. Threads race on the total: count again.
             sizes = self._sizes.copy()
             self._total = sum(sizes.values())
             for old, old_size in sizes.items():
@@ -44,7 +44,7 @@ class Memo(Generic[V]):
 
 
 def memoized(most_bytes: int, size: Callable[[Any], int]) -> Callable[[Callable[P, V]], Callable[P, V]]:
-    """`size` takes the function's result."""
+    """Caches a function. `size` estimates the bytes of a result."""
 
     def decorate(function: Callable[P, V]) -> Callable[P, V]:
         memo = Memo[V](most_bytes)
@@ -63,7 +63,7 @@ def memoized(most_bytes: int, size: Callable[[Any], int]) -> Callable[[Callable[
 
 
 FORMS_BYTES = 64 << 20
-"""For each cache of Forms, Plans or code."""
+"""The bound on each cache of Forms, Plans or code."""
 
 CALLS = Memo[Any](8 << 20)
-"""All that is worked out for one set of sizes. Edge counts change from step to step, so most is used once."""
+"""Calls that are prepared for one set of sizes. It is small, as edge counts change and most are used once."""

@@ -20,60 +20,62 @@ class Tuning:
     vector_bytes: int = 0
     """Width of a SIMD register."""
     accumulators: int = UNLIMITED
-    """Sums that a pass may carry from edge to edge."""
+    """Most sums that a pass keeps in registers from edge to edge."""
     live_values: int = UNLIMITED
     """Values of every kind that a pass may need at once."""
     coefficients: int = 600
     """Coefficients in a pass; compile time grows faster than the length of a loop."""
     unpacked: bool = False
-    """Do without node-sized scratch. Set by a workspace limit, never here."""
+    """Do without node-sized scratch. A tight workspace limit sets it."""
     atomics: bool = False
-    """Scatter by atomic additions where that moves fewer bytes. Set by an option, never here."""
+    """Scatter by atomic additions where that moves fewer bytes. `deterministic=False` sets it."""
+    itemsize: int = 4
+    """The bytes of a number in registers and in the workspace. The planner sets it."""
     hoist: bool = True
     """Apply the coefficients once per node, outside the loop over its edges."""
     min_columns: int = 1
-    """Cut passes until a node has this many columns, so that small graphs fill the device."""
+    """Split passes until a node has this many columns, so that small graphs fill the device."""
     chunk: int = 0
     """Most edges that all passes finish before the next ones start, so that they stay in L1."""
     long_chunk: int = 64
-    """The same where no per-edge rows stream through the cache."""
+    """The same for a kernel with no wide per-edge arrays, which would evict the rest."""
     prefetch: int = 0
     """How many edges ahead rows are prefetched. 0: never."""
     copies: int = 0
     """Most private copies of an output that is scattered to. 0: never scatter."""
     warps_per_block: int = 0
     gathering_warps: int = 0
-    """Warps in a block of a kernel that mostly gathers. They are one column of neighbouring nodes, and share an L1."""
+    """Warps in a block of a kernel that mostly gathers. They run one column of neighbouring nodes, and share an L1."""
     columns_abreast: int = 1
     """Columns whose blocks run side by side: more favour DRAM bursts, fewer favour L2."""
     registers: int = 0
     """Launch bound on registers per thread in float32; float64 gets twice as many."""
-    crowded_registers: int = 0
+    many_array_registers: int = 0
     """The same for a kernel with many arrays, as of a second derivative."""
 
-    block_rows: int = 6
-    block_vectors: int = 4
-    """The sums that a matrix product keeps in registers: so many rows of so many steps."""
+    register_rows: int = 6
+    register_vectors: int = 4
+    """A matrix product's tile of sums in registers: so many rows of so many steps."""
     task_rows: int = 48
     """Rows in one task of a matrix product, over which a core reuses a panel of the matrix from L1."""
     slices: int = 1
-    """Most runs of rows that are summed side by side into a shared operand's partial."""
+    """Most tasks that sum rows into a shared operand's partial, each into a slice of its own (split-K)."""
     slices_bytes: int = 8 << 20
     """The slices of one partial take no more than this."""
     tile_bytes: int = 2 << 20
     """Tiles of defined operands are kept to this size. On a core they are then still in a cache when they are read.
     A GPU's caches hold too few edges to fill it, so there it only trades memory for launches."""
     packed_nodes: int = 0
-    """Below this many nodes, the default workspace limit gives way to the node-sized buffers and a whole tile."""
+    """Below this many nodes, the default workspace limit grows to hold the node-sized buffers and a whole tile."""
 
-    def lanes(self, channels: int, itemsize: int) -> int:
+    def lanes(self, channels: int) -> int:
         if self.warps:
             return 32
-        return min(self.vector_bytes // itemsize, 1 << (max(channels, 1) - 1).bit_length())
+        return min(self.vector_bytes // self.itemsize, 1 << (max(channels, 1) - 1).bit_length())
 
 
 AVX512 = Tuning(warps=False, vector_bytes=64, accumulators=20, chunk=10, prefetch=10, copies=8)
-AVX2 = replace(AVX512, vector_bytes=32, accumulators=11, block_vectors=2)
+AVX2 = replace(AVX512, vector_bytes=32, accumulators=11, register_vectors=2)
 NEON = replace(AVX512, vector_bytes=16)
 SSE = replace(AVX2, vector_bytes=16)
 
@@ -87,8 +89,8 @@ CUDA = Tuning(
     gathering_warps=16,
     columns_abreast=4,
     registers=128,
-    crowded_registers=168,
-    block_rows=8,
+    many_array_registers=168,
+    register_rows=8,
     task_rows=8,
     slices=64,
     slices_bytes=32 << 20,

@@ -10,20 +10,22 @@ import struct
 from collections.abc import Container, Mapping, Sequence
 from importlib.resources import files
 
-from ..ir import kernel as ir
+from ..ir import statements as ir
+from ..ir.expressions import Expr, Lookup, Name, is_real, is_wide, op
+from ..ir.kernel import COLUMN, COLUMN_END, RUN, WORKER, Kernel
 from ..ir.plan import WORKSPACE, Plan
-from ..ir.tiles import run_of_tasks
+from ..ir.tasks import run_of_tasks
 from . import halves
 from .vectors import Vectors
 
 _INTEGER = {"add": "add nsw", "sub": "sub nsw", "mul": "mul nsw", "div": "udiv"}
 _TEST = {"lt": "icmp slt i64", "le": "icmp sle i64", "and": "and i1"}
 
-# From this many components, the shuffles that interleave them take longer to compile than all else.
-_SHARED_FROM = 5
+# From this many components on, the shuffles that interleave them dominate compile time, and so become one routine.
+_OUTLINED_FROM = 5
 
 SHARING = 4
-"""Runs of tasks (0 skips the kernel), spans of columns, and two counters that start at zero: see share.ll."""
+"""Runs of tasks (0 skips the kernel), ranges of columns, and two counters that start at zero: see share.ll."""
 
 
 def table_names(plan: Plan) -> list[str]:
@@ -32,18 +34,18 @@ def table_names(plan: Plan) -> list[str]:
     return list(dict.fromkeys((*plan.addresses, *(buffer.name for buffer in plan.buffers), *scalars)))
 
 
-def emit(plan: Plan, kernels: Sequence[ir.Kernel]) -> str:
+def emit(plan: Plan, kernels: Sequence[Kernel]) -> str:
     """A module that runs the kernels in order."""
-    slots = {name: at for at, name in enumerate(table_names(plan))}
+    places = {name: at for at, name in enumerate(table_names(plan))}
     declarations: set[str] = set()
     routines: dict[str, str] = {}
     functions = [
-        _Function(kernel, plan, declarations, routines).text(slots, {b.name for b in plan.buffers})
+        _Function(kernel, plan, declarations, routines).text(places, {b.name for b in plan.buffers})
         for kernel in kernels
     ]
     entry = ["define void @run(ptr %table, i64 %worker) nounwind {"]
     for n, kernel in enumerate(kernels):
-        entry.append(f"  %sharing{n} = getelementptr i64, ptr %table, i64 {len(slots) + SHARING * n}")
+        entry.append(f"  %sharing{n} = getelementptr i64, ptr %table, i64 {len(places) + SHARING * n}")
         entry.append(
             f"  call void @share(ptr @{kernel.name}, ptr %table, ptr %sharing{n}, i64 {kernel.columns}, i64 %worker)"
         )
@@ -56,45 +58,45 @@ def emit(plan: Plan, kernels: Sequence[ir.Kernel]) -> str:
 
 
 class _Function(Vectors):
-    def __init__(self, kernel: ir.Kernel, plan: Plan, declarations: set[str], routines: dict[str, str]) -> None:
+    def __init__(self, kernel: Kernel, plan: Plan, declarations: set[str], routines: dict[str, str]) -> None:
         super().__init__(plan, declarations)
         self.kernel, self.plan, self.routines = kernel, plan, routines
         self.entry: list[str] = []
         self.variables: dict[str, str] = {}
 
-    def text(self, slots: Mapping[str, int], scratch: Container[str]) -> str:
+    def text(self, places: Mapping[str, int], scratch: Container[str]) -> str:
         parameters = self.kernel.parameters
         for name in (WORKSPACE, *parameters.names):
-            address = self.put(f"getelementptr i64, ptr %arguments, i64 {slots[name]}")
+            address = self.put(f"getelementptr i64, ptr %arguments, i64 {places[name]}")
             integer = name in parameters.scalars or name in scratch
             self.values[name] = self.put(f"load {'i64' if integer else 'ptr'}, ptr {address}")
             if name in scratch:
                 self.values[name] = self.put(f"getelementptr i8, ptr {self.values[WORKSPACE]}, i64 {self.values[name]}")
-        runs = ir.Name("runs")
-        given = [name.text for name in (ir.PART, runs, ir.COLUMN, ir.COLUMN_END, ir.WORKER)]
+        runs = Name("runs")
+        given = [name.text for name in (RUN, runs, COLUMN, COLUMN_END, WORKER)]
         self.values |= {name: f"%{name}" for name in given}
-        self.block(run_of_tasks(self.kernel, runs))
+        self.statements(run_of_tasks(self.kernel, runs))
         head = f"define void @{self.kernel.name}(ptr %arguments, {', '.join(f'i64 %{n}' for n in given)}) #0 {{"
         return "\n".join([head, *self.entry, *self.lines, "  ret void", "}"])
 
-    def type_of(self, expr: ir.Expr) -> str:
-        return f"<{self.lanes} x double>" if ir.is_wide(expr) else self.vector() if ir.is_real(expr) else "i64"
+    def type_of(self, expr: Expr) -> str:
+        return f"<{self.lanes} x double>" if is_wide(expr) else self.vector() if is_real(expr) else "i64"
 
-    def expression(self, expr: ir.Expr) -> str:
+    def expression(self, expr: Expr) -> str:
         match expr:
             case int():
                 return str(expr)
             case float():
                 rounded = struct.unpack("f", struct.pack("f", expr))[0] if self.itemsize == 4 else expr
                 return f"splat ({self.real} 0x{struct.pack('>d', rounded).hex()})"
-            case ir.Name(text):
+            case Name(text):
                 if text in self.variables:
                     return self.put(f"load {self.type_of(expr)}, ptr {self.variables[text]}")
                 return self.values[text]
-            case ir.Lookup(buffer, at, True):
+            case Lookup(buffer, at, True):
                 number = self.put(f"load {self.real}, ptr {self.address(buffer, self.expression(at))}")
                 return self.put(f"fptosi {self.real} {number} to i64")
-            case ir.Lookup(buffer, at):
+            case Lookup(buffer, at):
                 address = self.put(f"getelementptr i32, ptr {self.values[buffer]}, i64 {self.expression(at)}")
                 return self.put(f"sext i32 {self.put(f'load i32, ptr {address}')} to i64")
         args = [self.expression(arg) for arg in expr.args]
@@ -110,7 +112,7 @@ class _Function(Vectors):
         if expr.kind in ("widen", "narrow"):
             cast = "bitcast" if self.itemsize == 8 else "fpext" if expr.kind == "widen" else "fptrunc"
             return self.put(f"{cast} {self.type_of(expr.args[0])} {args[0]} to {self.type_of(expr)}")
-        if ir.is_real(expr):
+        if is_real(expr):
             return self.put(f"f{expr.kind} {self.type_of(expr)} {', '.join(args)}")
         if expr.kind in ("min", "max"):
             return self.put(self.call("i64", f"s{expr.kind}.i64", *(("i64", arg) for arg in args)))
@@ -130,30 +132,30 @@ class _Function(Vectors):
                 self.do(f"store {self.type_of(name)} {self.expression(value)}, ptr {self.variables[name.text]}")
             case ir.Pointer(name, buffer, at):
                 self.values[name] = self.address(buffer, self.expression(at))
-                (self.halves.add if buffer in self.halves else self.halves.discard)(name)
-            case ir.Branch(name, test, first, second):
+                (self.half_buffers.add if buffer in self.half_buffers else self.half_buffers.discard)(name)
+            case ir.SelectPointer(name, test, first, second):
                 options = [self.address(buffer, self.expression(at)) for buffer, at in (first, second)]
                 self.values[name] = self.put(f"select i1 {self.expression(test)}, ptr {options[0]}, ptr {options[1]}")
-            case ir.Load(pointer, stride, targets) if pointer in self.halves:
+            case ir.Load(pointer, stride, targets) if pointer in self.half_buffers:
                 with self.as_bits():
                     loaded = self.load(pointer, stride, [offset for offset, _ in targets])
                 for (_, name), bits in zip(targets, loaded, strict=True):
                     self.values[name.text] = halves.unpack(self.put, self.dtype, self.lanes, bits)
-            case ir.Store(pointer, stride, sources, False) if pointer in self.halves:
+            case ir.Store(pointer, stride, sources, False) if pointer in self.half_buffers:
                 values = [halves.pack(self.put, self.dtype, self.lanes, self.expression(v)) for _, v in sources]
                 with self.as_bits():
                     self.store(pointer, stride, [offset for offset, _ in sources], values)
-            case ir.Store(pointer) | ir.StoreSums(pointer) if pointer in self.halves:
+            case ir.Store(pointer) | ir.StoreSums(pointer) if pointer in self.half_buffers:
                 raise AssertionError(f"{self.kernel.name} would sum in the 16-bit {pointer}")
-            case ir.Load(pointer, stride, targets, True) if self.is_shared(stride, [offset for offset, _ in targets]):
-                slots = self.shared_routine("deinterleave", stride, self.address(pointer, targets[0][0]), [])
+            case ir.Load(pointer, stride, targets, True) if self.is_outlined(stride, [offset for offset, _ in targets]):
+                places = self.call_routine("deinterleave", stride, self.address(pointer, targets[0][0]), [])
                 for n, (_, name) in enumerate(targets):
-                    self.values[name.text] = self.put(f"load {self.vector()}, ptr {slots[n]}")
-            case ir.Store(pointer, stride, sources, False, callable=True) if self.is_shared(
+                    self.values[name.text] = self.put(f"load {self.vector()}, ptr {places[n]}")
+            case ir.Store(pointer, stride, sources, False, outline=True) if self.is_outlined(
                 stride, [at for at, _ in sources]
             ):
                 values = [self.expression(source) for _, source in sources]
-                self.shared_routine("interleave", stride, self.address(pointer, sources[0][0]), values)
+                self.call_routine("interleave", stride, self.address(pointer, sources[0][0]), values)
             case ir.Load(pointer, stride, targets):
                 loaded = self.load(pointer, stride, [offset for offset, _ in targets])
                 self.values |= {name.text: value for (_, name), value in zip(targets, loaded, strict=True)}
@@ -183,17 +185,17 @@ class _Function(Vectors):
                 label = f"if{next(self.numbers)}"
                 self.do(f"br i1 {self.expression(test)}, label %{label}, label %{label}.end")
                 self.lines.append(f"{label}:")
-                self.block(body)
+                self.statements(body)
                 self.do(f"br label %{label}.end")
                 self.lines.append(f"{label}.end:")
             case ir.Lanes(lanes, active, body, idle):
                 outer = self.lanes, self.active, self.idle
                 self.lanes, active = lanes, lanes if active is None and idle is not None else active
                 self.active, self.idle = (None if bound is None else self.expression(bound) for bound in (active, idle))
-                self.block(body)
+                self.statements(body)
                 self.lanes, self.active, self.idle = outer
 
-    def block(self, body: Sequence[ir.Statement]) -> None:
+    def statements(self, body: Sequence[ir.Statement]) -> None:
         for statement in body:
             self.statement(statement)
 
@@ -206,17 +208,17 @@ class _Function(Vectors):
         self.do(f"br i1 {enter}, label %{label}, label %{label}.end")
         self.lines.append(f"{label}:")
         at = self.values[loop.name.text] = self.put(f"phi i64 [{start}, %{label}.start], [%{label}.at, %{label}.next]")
-        self.block(loop.body)
+        self.statements(loop.body)
         self.do(f"br label %{label}.next")
         self.lines.append(f"{label}.next:")
         self.do(f"%{label}.at = add nsw i64 {at}, {step}")
         self.do(f"br i1 {self.put(f'icmp slt i64 %{label}.at, {stop}')}, label %{label}, label %{label}.end")
         self.lines.append(f"{label}.end:")
 
-    def is_shared(self, stride: int, offsets: Sequence[int]) -> bool:
-        return stride >= _SHARED_FROM and self.is_block(stride, offsets)
+    def is_outlined(self, stride: int, offsets: Sequence[int]) -> bool:
+        return stride >= _OUTLINED_FROM and self.is_contiguous(stride, offsets)
 
-    def shared_routine(self, kind: str, stride: int, address: str, values: Sequence[str]) -> list[str]:
+    def call_routine(self, kind: str, stride: int, address: str, values: Sequence[str]) -> list[str]:
         """Calls a routine that moves `stride` vectors on the stack to or from `address`. Returns their addresses."""
         name, vector = f"{kind}{stride}x{self.lanes}", self.vector()
         if name not in self.routines:
@@ -226,14 +228,14 @@ class _Function(Vectors):
         if name not in self.variables:
             self.variables[name] = f"%{name}"
             self.entry.append(f"  %{name} = alloca [{stride} x {vector}]")
-        slots = [self.put(f"getelementptr {vector}, ptr %{name}, i64 {n}") for n in range(stride)]
-        for slot, value in zip(slots, values, strict=False):
-            self.do(f"store {vector} {value}, ptr {slot}")
+        places = [self.put(f"getelementptr {vector}, ptr %{name}, i64 {n}") for n in range(stride)]
+        for place, value in zip(places, values, strict=False):
+            self.do(f"store {vector} {value}, ptr {place}")
         self.do(f"call void @{name}(ptr %{name}, ptr {address}, i64 {self.active or self.lanes})")
-        return slots
+        return places
 
     def routine(self, name: str, stride: int, lanes: int) -> str:
-        names = [ir.Name(f"component{n}", real=True) for n in range(stride)]
+        names = [Name(f"component{n}", real=True) for n in range(stride)]
         apart, together = ("vectors", 1, lanes), ("row", stride, 1)
         (source, read, read_step), (target, written, write_step) = (
             (together, apart) if name.startswith("de") else (apart, together)
@@ -242,9 +244,9 @@ class _Function(Vectors):
             ir.Load(source, read, tuple((n * read_step, value) for n, value in enumerate(names))),
             ir.Store(target, written, tuple((n * write_step, value) for n, value in enumerate(names))),
         ]
-        self.halves, self.values = set(), {name: f"%{name}" for name in ("vectors", "row", "active")}
-        active = ir.Name("active")
-        self.statement(ir.If(ir.op("le", lanes, active), [ir.Lanes(lanes, None, body)]))
-        self.statement(ir.If(ir.op("lt", active, lanes), [ir.Lanes(lanes, active, body)]))
+        self.half_buffers, self.values = set(), {name: f"%{name}" for name in ("vectors", "row", "active")}
+        active = Name("active")
+        self.statement(ir.If(op("le", lanes, active), [ir.Lanes(lanes, None, body)]))
+        self.statement(ir.If(op("lt", active, lanes), [ir.Lanes(lanes, active, body)]))
         head = f"define internal void @{name}(ptr %vectors, ptr %row, i64 %active) noinline #0 {{"
         return "\n".join([head, *self.lines, "  ret void", "}"])

@@ -1,4 +1,4 @@
-"""Compiles LLVM IR for this machine and loads it."""
+"""Turns LLVM IR into a function that this process can call."""
 
 from __future__ import annotations
 
@@ -66,7 +66,7 @@ def build(source: str, processor: Processor) -> bytes:
     with llvm.create_context() as context, llvm.parse_assembly(source, context) as module:
         module.triple, module.data_layout = processor.triple, str(machine.target_data)
         module.verify()
-        # The code is already as it should be, but for variables in memory. More passes only cost time.
+        # The emitter has done the optimising, but leaves variables on the stack. More passes only cost time.
         with (
             llvm.create_new_module_pass_manager() as passes,
             llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(speed_level=1)) as builder,

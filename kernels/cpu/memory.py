@@ -1,7 +1,7 @@
-"""Aligned host memory, with large blocks kept for reuse.
+"""Allocates aligned host memory, with large mappings kept for reuse.
 
 The system zeroes every fresh page when it is first touched, which takes as long as writing it. That
-is a third of a backward pass, so the blocks of large arrays that have died are used again.
+is a third of a backward pass, so the mappings of large arrays that have died are used again.
 """
 
 from __future__ import annotations
@@ -23,9 +23,9 @@ from numpy.typing import NDArray
 _CACHE_LINE = 64
 _HUGE_PAGE = 2 << 20
 _POOLED_FROM = 1 << 20
-# The system may take back idle blocks of this size when it is short. Saying so costs too much for smaller ones.
+# The system may take back idle mappings of this size when it is short. For smaller ones, madvise costs too much.
 _RECLAIMABLE_FROM = 16 << 20
-_IDLE_BLOCKS = 8
+_IDLE_MAPPINGS = 8
 _IDLE_SHARE_OF_RAM = 1 / 8
 
 _OBJECT_HEADER = object.__basicsize__
@@ -38,16 +38,16 @@ if hasattr(mmap, "MADV_HUGEPAGE"):
 
 
 def allocate(size: int) -> NDArray[np.uint8]:
-    """`size` bytes that start on a cache line. NumPy's own start 16 bytes in, where every vector spans two."""
+    """`size` bytes that start on a cache line. NumPy's arrays start 16 bytes in, so each vector straddles two."""
     if size < _POOLED_FROM or sys.platform != "linux":
         raw = np.empty(size + _CACHE_LINE, np.uint8)
         start = -address(raw) % _CACHE_LINE
         return raw[start : start + size]
     reused, most = _reuse(size), _IDLE_SHARE_OF_RAM * os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE
     with contextlib.suppress(IndexError):
-        while sum(block.size for block in _idle.copy()) > most:
+        while sum(mapping.size for mapping in _idle.copy()) > most:
             _idle.popleft()
-    return np.asarray(_Lease(reused or _Block(size), size, keep=size <= most))
+    return np.asarray(_Lease(reused or _Mapping(size), size, keep=size <= most))
 
 
 def address(array: NDArray[Any]) -> int:
@@ -63,11 +63,11 @@ def prefer_huge_pages(address: int, size: int) -> None:
 
 
 def release() -> None:
-    """Give the idle blocks back to the system."""
+    """Give the idle mappings back to the system."""
     _idle.clear()
 
 
-class _Block:
+class _Mapping:
     def __init__(self, size: int) -> None:
         self.size = size + -size % _HUGE_PAGE
         try:
@@ -82,30 +82,30 @@ class _Block:
             self.pages.madvise(mmap.MADV_HUGEPAGE, 0, self.address - start + size - size % _HUGE_PAGE)
 
 
-_idle: deque[_Block] = deque(maxlen=_IDLE_BLOCKS)
+_idle: deque[_Mapping] = deque(maxlen=_IDLE_MAPPINGS)
 
 
-def _reuse(size: int) -> _Block | None:
+def _reuse(size: int) -> _Mapping | None:
     # No lock: a lease can die in any thread at any point, and only one thread's `remove` succeeds.
-    for block in sorted(_idle.copy(), key=lambda block: block.size):
-        if size <= block.size <= size + size // 8 + _HUGE_PAGE:
+    for mapping in sorted(_idle.copy(), key=lambda mapping: mapping.size):
+        if size <= mapping.size <= size + size // 8 + _HUGE_PAGE:
             with contextlib.suppress(ValueError, IndexError):
-                _idle.remove(block)
-                return block
+                _idle.remove(mapping)
+                return mapping
     return None
 
 
 class _Lease:
-    """The base of an array. It dies with the array's last view."""
+    """An array's `base`. It dies with the array's last view, and then makes its mapping idle."""
 
     # A finaliser that ran any Python would swallow Ctrl-C. This one is a chain of built-in callables.
     __del__ = property(operator.attrgetter("_give_back"))
 
-    def __init__(self, block: _Block, size: int, keep: bool) -> None:
+    def __init__(self, mapping: _Mapping, size: int, keep: bool) -> None:
         steps: list[Callable[[], object]] = []
-        if block.size >= _RECLAIMABLE_FROM and _madvise and hasattr(mmap, "MADV_FREE"):
-            steps.append(partial(_madvise, block.address, block.size, mmap.MADV_FREE))
-        steps.append(partial(_idle.append, block))
-        self._block = block
+        if mapping.size >= _RECLAIMABLE_FROM and _madvise and hasattr(mmap, "MADV_FREE"):
+            steps.append(partial(_madvise, mapping.address, mapping.size, mmap.MADV_FREE))
+        steps.append(partial(_idle.append, mapping))
+        self._mapping = mapping
         self._give_back: Callable[[], object] = partial(list, map(operator.call, steps if keep else ()))
-        self.__array_interface__ = {"shape": (size,), "typestr": "|u1", "data": (block.address, False), "version": 3}
+        self.__array_interface__ = {"shape": (size,), "typestr": "|u1", "data": (mapping.address, False), "version": 3}

@@ -1,4 +1,4 @@
-"""Threads that join in a GIL-free call.
+"""A pool of threads that all run one native function, without the GIL.
 
 OpenMP is avoided: it kills forked children and changes other libraries' thread counts.
 """
@@ -15,7 +15,7 @@ from ..form.settings import MAX_THREADS
 
 class _Pool:
     def __init__(self) -> None:
-        self.jobs: SimpleQueue[tuple[Callable[[int, int], None], int, int, object]] = SimpleQueue()
+        self.calls: SimpleQueue[tuple[Callable[[int, int], None], int, int, object]] = SimpleQueue()
         self.size = 0
         self.growing = threading.Lock()
 
@@ -27,7 +27,7 @@ class _Pool:
 
     def serve(self) -> None:
         while True:
-            function, table, worker, _ = self.jobs.get()
+            function, table, worker, _ = self.calls.get()
             function(table, worker)
 
 
@@ -50,7 +50,7 @@ def available_cores() -> int:
 
 
 def run(function: Callable[[int, int], None], table: int, workers: int, keep: object) -> None:
-    """Call `function(table, worker)` for each worker. Any one call has to return only when all work is done.
+    """Call `function(table, worker)` for each worker. No call may return before the work of all is done.
 
     `function` has to be native code, which no signal can interrupt. `keep` lives until the last call ends.
     """
@@ -58,7 +58,7 @@ def run(function: Callable[[int, int], None], table: int, workers: int, keep: ob
         _pool.grow(workers - 1)
     try:
         for worker in range(1, workers):
-            _pool.jobs.put((function, table, worker, keep))
+            _pool.calls.put((function, table, worker, keep))
     finally:
         # Even after Ctrl-C: the caller is about to free memory that the other threads write.
         function(table, 0)

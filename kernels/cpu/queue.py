@@ -28,8 +28,8 @@ class ThreadQueue:
         pass
 
     def allocate(self, size: int) -> View:
-        block = memory.allocate(size)
-        return View(memory.address(block), 0, block)
+        array = memory.allocate(size)
+        return View(memory.address(array), 0, array)
 
     def record(self) -> None:
         pass

@@ -1,4 +1,4 @@
-"""Shares out a Plan's rows among threads, and sorts edges, on the CPU."""
+"""The CPU as a Runtime: compiles a Plan, and shares out its tasks among threads."""
 
 from __future__ import annotations
 
@@ -14,10 +14,11 @@ from numpy.typing import NDArray
 
 from ..form.csr import lookup_name, offsets_name
 from ..form.form import EDGE
-from ..ir.kernel import PARTS, Kernel, count_of, value_of
-from ..ir.plan import Plan, Round
-from ..ir.tiles import TILE, TILE_BEGIN, TILE_END, TILE_LENGTH
-from ..runtime.protocols import Launcher, Program, View
+from ..ir.expressions import value_of
+from ..ir.kernel import COPIES, Kernel, count_of
+from ..ir.plan import MOVING, Plan, Round
+from ..ir.tiles import TILE
+from ..runtime.protocols import Indices, Launcher, LoadedCode, Views
 from ..tuning import Tuning
 from . import jit, memory, pool
 from .emit import emit, table_names
@@ -46,8 +47,8 @@ class CpuRuntime:
             )
         return jit.build(emit(plan, kernels), self.processor)
 
-    def load(self, plan: Plan, code: bytes) -> Program:
-        return _Program(plan, Library(code, self.processor))
+    def load(self, plan: Plan, code: bytes) -> LoadedCode:
+        return _LoadedCode(plan, Library(code, self.processor))
 
     expect_writes = staticmethod(memory.prefer_huge_pages)
 
@@ -61,14 +62,7 @@ class CpuRuntime:
     def load_sort(self, capturing: bool = False) -> None:
         """NumPy sorts."""
 
-    def sort(
-        self,
-        indices: Mapping[str, tuple[View, int]],
-        counts: Mapping[str, int],
-        edges: int,
-        results: Mapping[str, View],
-        scratch: int,
-    ) -> None:
+    def sort(self, indices: Indices, counts: Mapping[str, int], edges: int, results: Views, scratch: int) -> None:
         given = {name: _array(view.address, edges, itemsize) for name, (view, itemsize) in indices.items()}
         kept = np.logical_and.reduce([(given[name] >= 0) & (given[name] < counts[name]) for name in given])
         rows = {name: np.where(kept, index, -1).astype(np.int32) for name, index in given.items()}
@@ -87,7 +81,7 @@ class CpuRuntime:
 
 
 @dataclass(frozen=True)
-class _Program:
+class _LoadedCode:
     plan: Plan
     library: Library
 
@@ -95,24 +89,23 @@ class _Program:
         plan, library = self.plan, self.library
         integers = table_names(plan)[len(plan.addresses) :]
         tables = []
-        for numbers, arguments, repeats in rounds:
-            sizes = [arguments[count_of(TILE if launch.walks else launch.index).text] for launch in plan.launches]
+        for one in rounds:
+            numbers, arguments, _ = one
+            sizes = [arguments[count_of(TILE if launch.edge_loop else launch.index).text] for launch in plan.launches]
             threads = max(1, min(workers, sum(plan.launches[n].work * sizes[n] for n in numbers) // _WORK_PER_THREAD))
             table = array("q", [0] * len(plan.addresses) + [arguments[name] for name in integers])
             for number, launch in enumerate(plan.launches):
-                runs, spans = 1 if threads == 1 else threads * _TASKS_PER_THREAD, 1
+                runs, column_ranges = 1 if threads == 1 else threads * _TASKS_PER_THREAD, 1
                 if launch.scatters:
-                    # Columns write apart, so giving them to different threads changes no bits. It does
+                    # Columns write to different places, so giving them to different threads changes no bits. It does
                     # read memory in a worse order, and is done only where threads would stand idle.
-                    runs = arguments[PARTS.text]
-                    spans = launch.columns if threads >= 2 * runs else 1
-                elif threads > 1 and not launch.walks and (tasks := value_of(launch.tasks, arguments)) < runs:
-                    runs, spans = tasks, launch.columns
-                table.extend((runs if number in numbers and sizes[number] else 0, spans, 0, 0))
-            tables.append(
-                (table, threads, range(0, repeats * arguments[TILE_LENGTH.text], arguments[TILE_LENGTH.text]))
-            )
-        moving = [at for at, name in enumerate(table_names(plan)) if name in (TILE_BEGIN.text, TILE_END.text)]
+                    runs = arguments[COPIES.text]
+                    column_ranges = launch.columns if threads >= 2 * runs else 1
+                elif threads > 1 and not launch.edge_loop and (tasks := value_of(launch.tasks, arguments)) < runs:
+                    runs, column_ranges = tasks, launch.columns
+                table.extend((runs if number in numbers and sizes[number] else 0, column_ranges, 0, 0))
+            tables.append((table, threads, one.shifts))
+        moving = [at for at, name in enumerate(table_names(plan)) if name in MOVING]
         set_addresses = struct.Struct(f"{len(plan.addresses)}Q").pack_into
 
         def run(addresses: Sequence[int]) -> None:

@@ -1,29 +1,29 @@
 ; Shares one kernel's work among whichever threads turn up, and returns when all of it is done.
 ;
-; `sharing` holds the number of runs of tasks, the number of spans of columns, and counts of the
-; (run, span) pairs that are claimed and finished. A thread that comes late touches nothing else.
+; `sharing` holds the number of runs of tasks, the number of ranges of columns, and counts of the
+; (run, range) pairs that are claimed and finished. A thread that comes late touches nothing else.
 
 declare i32 @gpuconv_yield()
 
 define internal void @share(ptr %kernel, ptr %arguments, ptr %sharing, i64 %columns, i64 %worker) nounwind noinline {
 start:
   %runs = load i64, ptr %sharing
-  %spans.at = getelementptr i64, ptr %sharing, i64 1
-  %spans = load i64, ptr %spans.at
+  %ranges.at = getelementptr i64, ptr %sharing, i64 1
+  %ranges = load i64, ptr %ranges.at
   %counters = getelementptr i64, ptr %sharing, i64 2
   %finished = getelementptr i64, ptr %sharing, i64 3
-  %tasks = mul i64 %runs, %spans
+  %tasks = mul i64 %runs, %ranges
   br label %claim
 claim:
   %task = atomicrmw add ptr %counters, i64 1 monotonic
   %claimed = icmp slt i64 %task, %tasks
   br i1 %claimed, label %work, label %wait
 work:
-  %run = udiv i64 %task, %spans
-  %span = urem i64 %task, %spans
-  %span_width = udiv i64 %columns, %spans
-  %column = mul i64 %span, %span_width
-  %column_end = add i64 %column, %span_width
+  %run = udiv i64 %task, %ranges
+  %range = urem i64 %task, %ranges
+  %range_width = udiv i64 %columns, %ranges
+  %column = mul i64 %range, %range_width
+  %column_end = add i64 %column, %range_width
   call void %kernel(ptr %arguments, i64 %run, i64 %runs, i64 %column, i64 %column_end, i64 %worker)
   %earlier = atomicrmw add ptr %finished, i64 1 acq_rel
   br label %claim

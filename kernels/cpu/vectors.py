@@ -7,8 +7,8 @@ from contextlib import contextmanager
 from itertools import count
 
 from ..dtypes import computing_size
-from ..ir import kernel
 from ..ir.plan import Plan
+from ..ir.statements import INTERLEAVED_AT_ONCE
 
 
 def _mask(indices: Iterable[int]) -> str:
@@ -22,7 +22,7 @@ class Vectors:
     def __init__(self, plan: Plan, declarations: set[str]) -> None:
         self.dtype, self.itemsize = plan.dtype, computing_size(plan.dtype)
         self.real = "float" if self.itemsize == 4 else "double"
-        self.halves = set(plan.halves)
+        self.half_buffers = set(plan.half_buffers)
         self.declarations = declarations
         self.lines: list[str] = []
         self.numbers = count()
@@ -59,7 +59,7 @@ class Vectors:
         )
 
     def address(self, pointer: str, at: int | str) -> str:
-        element = "i16" if pointer in self.halves else self.real
+        element = "i16" if pointer in self.half_buffers else self.real
         return self.put(f"getelementptr {element}, ptr {self.values[pointer]}, i64 {at}")
 
     @contextmanager
@@ -84,8 +84,8 @@ class Vectors:
             mask = self.put(f"and <{width} x i1> {mask}, {compared('sge', self.idle)}")
         return f"<{width} x i1>", mask
 
-    def is_block(self, stride: int, offsets: Sequence[int]) -> bool:
-        return stride <= kernel.INTERLEAVED_AT_ONCE and list(offsets) == list(range(offsets[0], offsets[0] + stride))
+    def is_contiguous(self, stride: int, offsets: Sequence[int]) -> bool:
+        return stride <= INTERLEAVED_AT_ONCE and list(offsets) == list(range(offsets[0], offsets[0] + stride))
 
     def load(self, pointer: str, stride: int, offsets: Sequence[int]) -> list[str]:
         lanes, alignment = self.lanes, ("i32", str(self.itemsize))
@@ -107,14 +107,16 @@ class Vectors:
 
         if stride == 1:
             return [run(offset) for offset in offsets]
-        if not self.is_block(stride, offsets):
+        if not self.is_contiguous(stride, offsets):
             return [gather(offset) for offset in offsets]
-        block = run(offsets[0])
-        return [self.shuffle(lanes * stride, block, "poison", range(c, lanes * stride, stride)) for c in range(stride)]
+        interleaved = run(offsets[0])
+        return [
+            self.shuffle(lanes * stride, interleaved, "poison", range(c, lanes * stride, stride)) for c in range(stride)
+        ]
 
     def store(self, pointer: str, stride: int, offsets: Sequence[int], values: Sequence[str]) -> None:
         lanes, alignment = self.lanes, ("i32", str(self.itemsize))
-        if stride > 1 and self.is_block(stride, offsets):
+        if stride > 1 and self.is_contiguous(stride, offsets):
             offsets, values = offsets[:1], [self.interleave(values)]
         elif stride > 1:
             for offset, value in zip(offsets, values, strict=True):

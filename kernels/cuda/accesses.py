@@ -8,7 +8,9 @@ from collections.abc import Iterator, Sequence
 from typing import TypeVar
 
 from ..dtypes import computing_size
-from ..ir import kernel as ir
+from ..ir import statements as ir
+from ..ir.expressions import Expr, Op, op
+from ..ir.kernel import SHARED_MEMORY, Kernel
 from ..ir.plan import Plan
 from ..tuning import Tuning
 from .expressions import Expressions
@@ -16,34 +18,34 @@ from .geometry import bounds
 
 T = TypeVar("T")
 
-# Shared memory is taken from the L1 cache.
-_TURNED_BYTES = 16 << 10
+# The most shared memory that a block spends on transposing stores: it is taken from the L1 cache.
+_TRANSPOSE_BYTES = 16 << 10
 
 
 class Accesses(Expressions):
-    def __init__(self, plan: Plan, kernel: ir.Kernel, tuning: Tuning) -> None:
+    def __init__(self, plan: Plan, kernel: Kernel, tuning: Tuning) -> None:
         super().__init__(computing_size(plan.dtype))
         self.kernel, self.tuning = kernel, tuning
         self.threads, self.blocks = bounds(kernel.team, tuning, plan.dtype)
-        self.halves = set(plan.halves)
-        self.aligned = {ir.SHARED_MEMORY: ir.VECTOR} | {buffer.name: ir.VECTOR for buffer in plan.buffers}
+        self.half_buffers = set(plan.half_buffers)
+        self.aligned = {SHARED_MEMORY: ir.VECTOR} | {buffer.name: ir.VECTOR for buffer in plan.buffers}
         """For buffers and pointers, a number of elements that the address is a multiple of."""
-        self.written = {ir.SHARED_MEMORY, *kernel.writes}
-        self.active: ir.Expr | None = None
+        self.written = {SHARED_MEMORY, *kernel.parameters.writes}
+        self.active: Expr | None = None
         self.masked = False
         self.strides: defaultdict[str, set[int]] = defaultdict(set)
         for statement in ir.flatten(kernel.body):
             if isinstance(statement, ir.Load | ir.Prefetch):
                 self.strides[statement.pointer].add(statement.stride)
-        self.turned = 0
+        self.transposed = 0
         """The most components that a Store has passed through shared memory."""
 
     def element(self, buffer: str) -> str:
-        return "unsigned short" if buffer in self.halves else "real"
+        return "unsigned short" if buffer in self.half_buffers else "real"
 
     def pointer(self, statement: ir.Pointer) -> Iterator[str]:
         name, buffer, at = statement.name, statement.buffer, statement.at
-        for names in (self.written, self.halves):
+        for names in (self.written, self.half_buffers):
             (names.add if buffer in names else names.discard)(name)
         self.aligned[name] = math.gcd(self.aligned.get(buffer, 1), self.multiple(at))
         if buffer in self.written:
@@ -53,11 +55,11 @@ class Accesses(Expressions):
 
     def lane_pointer(self, pointer: ir.Pointer, stride: int) -> str:
         """A read-only pointer is declared for each stride that it is read with, and includes the lane."""
-        start: ir.Expr = 0
+        start: Expr = 0
         last = pointer.at
-        if isinstance(last, ir.Op) and last.kind == "add":
+        if isinstance(last, Op) and last.kind == "add":
             start, last = last.args
-        if self.kernel.walks and isinstance(last, ir.Op) and last.kind == "mul" and self.is_int32(last.args[0]):
+        if self.kernel.edge_loop and isinstance(last, Op) and last.kind == "mul" and self.is_int32(last.args[0]):
             row, pitch = (self.expression(arg, 3) for arg in last.args)
             short = isinstance(last.args[1], int) and last.args[1] < 1 << 29
             address = (
@@ -90,17 +92,19 @@ class Accesses(Expressions):
             address, kind = self.address(pointer, offset, stride), f"real{len(names)}".removesuffix("1")
             address = f"(const {kind}*)({address})" if len(names) > 1 else address
             # The read-only path may not see what this kernel writes.
-            function = "load_once" if statement.once and kind == "real" and pointer not in self.halves else "__ldg"
+            function = (
+                "load_once" if statement.once and kind == "real" and pointer not in self.half_buffers else "__ldg"
+            )
             load = f"*({address})" if pointer in self.written else f"{function}({address})"
-            load = f"unpack({load})" if pointer in self.halves else load
+            load = f"unpack({load})" if pointer in self.half_buffers else load
             load = f"active ? {load} : {kind}()" if self.masked and stride else load
             if len(names) == 1:
                 yield f"const real {names[0].text} = {load};"
             else:
                 vector = f"{names[0].text}_on"
                 yield f"const {kind} {vector} = {load};"
-                parts = (f"{name.text} = {vector}.{part}" for name, part in zip(names, "xyzw", strict=False))
-                yield f"const real {', '.join(parts)};"
+                members = (f"{name.text} = {vector}.{member}" for name, member in zip(names, "xyzw", strict=False))
+                yield f"const real {', '.join(members)};"
 
     def store(self, statement: ir.Store) -> Iterator[str]:
         pointer, stride, guard = statement.pointer, statement.stride, "if (active) " * self.masked
@@ -108,8 +112,8 @@ class Accesses(Expressions):
         runs = list(self.vectors(pointer, stride, values))
         if statement.add:
             runs = [(offset, [value]) for offset, value in values]
-        if len(runs) > 1 and self.is_turned(statement):
-            yield from self.store_turned(statement, [value for _, value in values])
+        if len(runs) > 1 and self.is_transposed(statement):
+            yield from self.store_transposed(statement, [value for _, value in values])
             return
         for offset, numbers in runs:
             target = f"{pointer}[{_element(offset, stride)}]"
@@ -121,10 +125,10 @@ class Accesses(Expressions):
                 yield guard + self.assignment(statement, target, numbers[0])
 
     def assignment(self, statement: ir.Store, target: str, number: str) -> str:
-        number = f"pack({number})" if statement.pointer in self.halves else number
+        number = f"pack({number})" if statement.pointer in self.half_buffers else number
         return f"{target} {'+=' if statement.add else '='} {number};"
 
-    def is_turned(self, statement: ir.Store) -> bool:
+    def is_transposed(self, statement: ir.Store) -> bool:
         """Whether it fills a stretch of memory with interleaved components, and shared memory has room for them."""
         stride, offsets = statement.stride, [offset for offset, _ in statement.values]
         fills = offsets == list(range(offsets[0], offsets[0] + stride)) and not (self.masked and self.active is None)
@@ -132,20 +136,20 @@ class Accesses(Expressions):
             fills
             and self.kernel.team.threads == 32
             and not statement.atomic
-            and stride * self.threads * self.itemsize <= _TURNED_BYTES
+            and stride * self.threads * self.itemsize <= _TRANSPOSE_BYTES
         )
 
-    def store_turned(self, statement: ir.Store, numbers: Sequence[str]) -> Iterator[str]:
-        """Stored one component at a time, every sector would go to L2 once for each."""
+    def store_transposed(self, statement: ir.Store, numbers: Sequence[str]) -> Iterator[str]:
+        """Coalesces a store through shared memory. Stored directly, each sector would go to L2 once a component."""
         stride, first = statement.stride, statement.values[0][0]
-        self.turned = max(self.turned, stride)
-        yield from (f"turned[warp][{_element(c, stride)}] = {number};" for c, number in enumerate(numbers))
+        self.transposed = max(self.transposed, stride)
+        yield from (f"transposed[warp][{_element(c, stride)}] = {number};" for c, number in enumerate(numbers))
         yield "__syncwarp();"
         for start in range(0, 32 * stride, 32):
             at = _element(start, 1)
-            guard = "" if self.active is None else f"if ({at} < {self.expression(ir.op('mul', self.active, stride))}) "
+            guard = "" if self.active is None else f"if ({at} < {self.expression(op('mul', self.active, stride))}) "
             target = f"{statement.pointer}[{_element(first + start, 1)}]"
-            yield guard + self.assignment(statement, target, f"turned[warp][{at}]")
+            yield guard + self.assignment(statement, target, f"transposed[warp][{at}]")
         yield "__syncwarp();"
 
     def store_sums(self, statement: ir.StoreSums) -> Iterator[str]:

@@ -84,13 +84,13 @@ class Driver:
     def order(self, first: Any, then: Any) -> None:
         """Make the later work of the stream `then` wait for the work sent to `first` so far.
 
-        No order can cross the edge of a capture. What is captured runs when its graph is launched, and not now.
+        Streams in different captures, or one in none, are left unordered: captured work runs only when replayed.
         """
         if _handle(first) != _handle(then) and _capture(first) == _capture(then):
             then.wait_event(self.event(first))
 
     def event(self, stream: Any) -> Any:
-        """One that follows the work sent to `stream` so far."""
+        """An event after the work sent to `stream` so far."""
         event = self.cupy.cuda.Event(disable_timing=True)
         event.record(stream)
         return event

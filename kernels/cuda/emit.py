@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from ..ir import kernel as ir
+from ..ir import statements as ir
+from ..ir.kernel import SHARED_MEMORY, Kernel
 from ..ir.plan import Plan
 from ..tuning import Tuning
 from .accesses import Accesses
@@ -12,7 +13,7 @@ from .geometry import abreast
 from .prelude import prelude
 
 
-def emit(plan: Plan, kernels: Sequence[ir.Kernel], tuning: Tuning) -> str:
+def emit(plan: Plan, kernels: Sequence[Kernel], tuning: Tuning) -> str:
     texts = ["\n".join(_Printer(plan, kernel, tuning).text()) + "\n" for kernel in kernels]
     return "\n".join([prelude(plan.dtype), *texts])
 
@@ -27,7 +28,7 @@ class _Printer(Accesses):
             *(f"const int* __restrict__ {name}" for name in parameters.lookups),
             *(f"const i64 {name}" for name in parameters.scalars),
         ]
-        tasks, body = self.expression(kernel.tasks), list(self.block(kernel.body))
+        tasks, body = self.expression(kernel.tasks), list(self.statements(kernel.body))
         yield f'extern "C" __global__ void __launch_bounds__({self.threads}, {self.blocks}) {kernel.name}('
         yield ",\n".join(f"    {declaration}" for declaration in declarations) + ") {"
         block = f"(i64)(blockIdx.x / {side_by_side})"
@@ -40,14 +41,14 @@ class _Printer(Accesses):
             yield f"  const i64 task = {block}{' * blockDim.x + thread' * (team.threads == 1)};"
         yield f"  int column = blockIdx.y * {side_by_side} + blockIdx.x % {side_by_side}, column_end = column + 1;"
         if team.shared_reals:
-            yield f"  __shared__ __align__(16) real {ir.SHARED_MEMORY}[{team.shared_reals}];"
-        if self.turned:
-            yield f"  __shared__ real turned[{self.threads // 32}][{32 * self.turned}];"
+            yield f"  __shared__ __align__(16) real {SHARED_MEMORY}[{team.shared_reals}];"
+        if self.transposed:
+            yield f"  __shared__ real transposed[{self.threads // 32}][{32 * self.transposed}];"
         yield f"  if (task >= {tasks}) return;"
         yield from body
         yield "}"
 
-    def block(self, body: Sequence[ir.Statement]) -> Iterator[str]:
+    def statements(self, body: Sequence[ir.Statement]) -> Iterator[str]:
         with self.scope():
             yield from (f"  {line}" for statement in body for line in self.statement(statement))
 
@@ -59,7 +60,7 @@ class _Printer(Accesses):
                 yield f"{'' if mutable else 'const '}{self.declare(name, value, mutable)} {name.text} = {text};"
             case ir.Set(name, value):
                 yield f"{name.text} = {self.expression(value)};"
-            case ir.Branch(name, test, first, second):
+            case ir.SelectPointer(name, test, first, second):
                 self.written.add(name)
                 options = (f"{buffer} + {self.expression(at, 3)}" for buffer, at in (first, second))
                 yield f"real* {name} = {self.expression(test)} ? {' : '.join(options)};"
@@ -67,13 +68,13 @@ class _Printer(Accesses):
                 yield from self.pointer(statement)
             case ir.Load():
                 yield from self.load(statement)
-            case ir.Store(pointer, add=True) | ir.StoreSums(pointer) if pointer in self.halves:
+            case ir.Store(pointer, add=True) | ir.StoreSums(pointer) if pointer in self.half_buffers:
                 raise AssertionError(f"a kernel would sum in the 16-bit {pointer}")
             case ir.Store():
                 yield from self.store(statement)
-            case ir.Afresh():
+            case ir.Rematerialize():
                 changing = "lane" if self.kernel.team.threads == 32 else "thread"
-                yield f'asm volatile("" : "+r"({changing}), "+r"(column));  // Addresses are worked out afresh.'
+                yield f'asm volatile("" : "+r"({changing}), "+r"(column));  // Recompute addresses, to free registers.'
             case ir.Return():
                 yield "return;"
             case ir.Barrier():
@@ -91,11 +92,11 @@ class _Printer(Accesses):
                 with self.scope():
                     kind, n = self.declare_counter(statement), name.text
                     yield f"for ({kind} {n} = {lowest}; {n} < {end}; {n} += {stride_text}) {{"
-                    yield from self.block(body)
+                    yield from self.statements(body)
                 yield "}"
             case ir.If(test, body):
                 yield f"if ({self.expression(test)}) {{"
-                yield from self.block(body)
+                yield from self.statements(body)
                 yield "}"
             case ir.Lanes(_, active, body, idle):
                 limits = (("<", active), (">=", idle))
@@ -105,6 +106,6 @@ class _Printer(Accesses):
                 yield "{"
                 if tests:
                     yield f"  const bool active = {' && '.join(tests)};"
-                yield from self.block(body)
+                yield from self.statements(body)
                 yield "}"
                 self.masked, self.active = outer

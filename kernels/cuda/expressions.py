@@ -11,7 +11,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from ..ir import kernel
+from ..ir.expressions import Expr, Lookup, Name, Op, is_real
+from ..ir.kernel import COLUMN, COLUMN_END, THREAD
+from ..ir.statements import For
 
 _INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "/", "lt": "<", "le": "<=", "and": "&&"}
 _PRECEDENCE = {"and": 0, "lt": 1, "le": 1, "add": 2, "sub": 2, "mul": 3, "div": 3}
@@ -25,7 +27,7 @@ class _Known(NamedTuple):
 class Expressions:
     def __init__(self, itemsize: int) -> None:
         self.itemsize = itemsize
-        self._known = dict.fromkeys((kernel.THREAD, kernel.COLUMN, kernel.COLUMN_END), _Known(int32=True))
+        self._known = dict.fromkeys((THREAD, COLUMN, COLUMN_END), _Known(int32=True))
 
     @contextmanager
     def scope(self) -> Iterator[None]:
@@ -33,45 +35,45 @@ class Expressions:
         yield
         self._known = outer
 
-    def declare(self, name: kernel.Name, value: kernel.Expr, mutable: bool) -> str:
+    def declare(self, name: Name, value: Expr, mutable: bool) -> str:
         """Notes a variable, and returns its type."""
         if name.real:
             return "double" if name.wide else "real"
         if mutable:
-            self._known[name] = _Known(isinstance(value, kernel.Op) and value.kind == "int32")
+            self._known[name] = _Known(isinstance(value, Op) and value.kind == "int32")
         else:
             self._known[name] = _Known(self.is_int32(value), self.multiple(value))
         return "int" if self._known[name].int32 else "i64"
 
-    def declare_counter(self, loop: kernel.For) -> str:
+    def declare_counter(self, loop: For) -> str:
         small = self.is_int32(loop.start) and self.is_int32(loop.stop) and loop.step == 1
         self._known[loop.name] = _Known(small, math.gcd(self.multiple(loop.start), self.multiple(loop.step)))
         return "int" if small else "i64"
 
-    def is_int32(self, expr: kernel.Expr) -> bool:
+    def is_int32(self, expr: Expr) -> bool:
         match expr:
             case int():
                 return abs(expr) < 1 << 31
-            case kernel.Name():
+            case Name():
                 return self._known.get(expr, _Known()).int32
-            case kernel.Op("min" | "max" | "div", args) | kernel.Op("select", (_, *args)):
+            case Op("min" | "max" | "div", args) | Op("select", (_, *args)):
                 return all(map(self.is_int32, args))
-        return isinstance(expr, kernel.Lookup) or (isinstance(expr, kernel.Op) and expr.kind == "int32")
+        return isinstance(expr, Lookup) or (isinstance(expr, Op) and expr.kind == "int32")
 
-    def multiple(self, expr: kernel.Expr) -> int:
+    def multiple(self, expr: Expr) -> int:
         """A number that an integer is sure to be a multiple of. Zero is a multiple of all."""
         match expr:
             case int():
                 return abs(expr)
-            case kernel.Name():
+            case Name():
                 return self._known.get(expr, _Known()).multiple
-            case kernel.Op("mul", args):
+            case Op("mul", args):
                 return math.prod(map(self.multiple, args))
-            case kernel.Op("add" | "sub" | "min" | "max" | "int32", args):
+            case Op("add" | "sub" | "min" | "max" | "int32", args):
                 return math.gcd(*map(self.multiple, args))
         return 1
 
-    def expression(self, expr: kernel.Expr, outer: int = 0) -> str:
+    def expression(self, expr: Expr, outer: int = 0) -> str:
         match expr:
             case int():
                 return str(expr)
@@ -79,30 +81,30 @@ class Expressions:
                 return f"(real)__uint_as_float({struct.unpack('I', struct.pack('f', expr))[0]:#x}u)"
             case float():
                 return f"{expr!r}f" if self.itemsize == 4 else repr(expr)
-            case kernel.Name(text):
+            case Name(text):
                 return text
-            case kernel.Lookup(buffer, at, real):
+            case Lookup(buffer, at, real):
                 return f"{'(int)' * real}__ldg({buffer} + {self.expression(at, 3)})"
-            case kernel.Op("neg", (value,)):
+            case Op("neg", (value,)):
                 return f"-{self.expression(value, 4)}"
-            case kernel.Op("int32", (value,)) if self.is_int32(value):
+            case Op("int32", (value,)) if self.is_int32(value):
                 return self.expression(value, outer)
-            case kernel.Op("widen" | "narrow" | "int32" as kind, (value,)):
+            case Op("widen" | "narrow" | "int32" as kind, (value,)):
                 return f"({ {'widen': 'double', 'narrow': 'real', 'int32': 'int'}[kind] }){self.expression(value, 4)}"
-            case kernel.Op("select", args):
+            case Op("select", args):
                 return "({} ? {} : {})".format(*map(self.expression, args))
-            case kernel.Op("if_below", args):
+            case Op("if_below", args):
                 return "({} < {} ? {} : {})".format(*(self.expression(arg, 2) for arg in args))
-            case kernel.Op("fma" | "floor" as kind, args):
+            case Op("fma" | "floor" as kind, args):
                 return f"{kind}{'f' * (self.itemsize == 4)}({', '.join(map(self.expression, args))})"
-            case kernel.Op("min" | "max" as kind, args):
+            case Op("min" | "max" as kind, args):
                 function = ("lesser" if kind == "min" else "greater") + "32" * self.is_int32(expr)
                 return f"{function}({', '.join(map(self.expression, args))})"
         (first, second), level = expr.args, _PRECEDENCE[expr.kind]
         cast = ""
-        if expr.kind in ("add", "sub", "mul") and not kernel.is_real(expr) and self.is_int32(first):
+        if expr.kind in ("add", "sub", "mul") and not is_real(expr) and self.is_int32(first):
             # A row that is multiplied by a stride is never negative, and unsigned it takes two instructions fewer.
-            by_stride = expr.kind == "mul" and isinstance(second, kernel.Name) and second.text.endswith("_stride")
+            by_stride = expr.kind == "mul" and isinstance(second, Name) and second.text.endswith("_stride")
             cast = "(unsigned)" if by_stride else "(i64)" * self.is_int32(second)
         left = cast + self.expression(first, 4 if cast else level)
         text = f"{left} {_INFIX[expr.kind]} {self.expression(second, level + 1)}"

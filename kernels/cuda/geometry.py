@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from ..dtypes import computing_size
-from ..ir.kernel import Team, value_of
+from ..ir.expressions import value_of
+from ..ir.kernel import Team
 from ..ir.plan import Launch
 from ..tuning import Tuning
 
@@ -15,14 +16,16 @@ _REGISTERS = 65536
 
 def bounds(team: Team, tuning: Tuning, dtype: str) -> tuple[int, int]:
     """The most threads in a block, and the blocks that a multiprocessor has to have registers for."""
-    registers = min(256, (tuning.crowded_registers if team.crowded else tuning.registers) * computing_size(dtype) // 4)
+    registers = min(
+        256, (tuning.many_array_registers if team.many_arrays else tuning.registers) * computing_size(dtype) // 4
+    )
     warps = min(tuning.gathering_warps if team.gathers else tuning.warps_per_block, _REGISTERS // (32 * registers))
     threads = team.threads if team.threads > 32 else 32 * warps
     return threads, max(1, _REGISTERS // (threads * registers))
 
 
 def abreast(columns: int, tuning: Tuning) -> int:
-    """How many columns take turns along the grid's x axis. The y axis, which has the rest, is at most 65,535 long."""
+    """How many columns are interleaved on the grid's x axis. The y axis, which has the rest, is at most 65,535 long."""
     wanted = max(count for count in range(1, tuning.columns_abreast + 1) if columns % count == 0)
     return max(wanted, -(-columns // 65535))
 

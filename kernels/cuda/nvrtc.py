@@ -8,7 +8,7 @@ from typing import Any
 
 # Subnormals are flushed, as in all of CuPy's own kernels.
 _OPTIONS = ("--std=c++17", "-ftz=true")
-# Where there is a driver, NVRTC answers from its cache, with no log. Earlier versions refuse the option against that.
+# From this version on, NVRTC may answer from the driver's cache, with no ptxas log. Earlier ones refuse --no-cache.
 _CACHES_FROM = (12, 9)
 
 
@@ -36,7 +36,7 @@ def target(cupy: Any, architecture: int) -> str:
 
 
 def build(cupy: Any, source: str, target: str) -> tuple[bytes, dict[str, Resources]]:
-    """ptxas fills the registers that it may use, and now and then overshoots by a few. Other heuristics then fit."""
+    """The code, and each kernel's resources. ptxas sometimes spills a few registers; other usage levels may not."""
     attempts = []
     for level in (None, 3, 7):
         code, used = _build(cupy, source, target, level)

@@ -17,7 +17,7 @@ static __device__ __forceinline__ void prefetch(const void* address) {{
   asm("prefetch.global.L2 [%0];" : : "l"(address));
 }}
 
-// Written in C++, this would be regrouped so that `start` is added up again for every row. Rows are never negative.
+// start + row * stride, in one instruction. Given C++, the compiler would compute `start` again for every row.
 template <class T> static __device__ __forceinline__ const T* at_row(const T* start, unsigned row, i64 stride) {{
   const i64 wide_row = row, bytes = stride * (i64)sizeof(T);
   const T* address;

@@ -1,4 +1,4 @@
-"""Launches a Plan's kernels, and the sort's, on a CUDA device's current stream."""
+"""A CUDA device as a Runtime: compiles kernels, and launches them on the current stream."""
 
 from __future__ import annotations
 
@@ -7,10 +7,9 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ..ir.kernel import Kernel
-from ..ir.plan import WORKSPACE, Launch, Plan, Round
-from ..ir.tiles import TILE_BEGIN, TILE_END, TILE_LENGTH
+from ..ir.plan import MOVING, WORKSPACE, Launch, Plan, Round
 from ..runtime import disk
-from ..runtime.protocols import Launcher, NotCompiledError, Program, View
+from ..runtime.protocols import Indices, Launcher, LoadedCode, NotCompiledError, Views
 from ..tuning import Tuning
 from . import nvrtc, sort
 from .driver import Driver, Function
@@ -36,9 +35,9 @@ class CudaRuntime:
     def compile(self, plan: Plan, kernels: Sequence[Kernel]) -> bytes:
         return self._build(emit(plan, kernels, self.tuning)) if kernels else b""
 
-    def load(self, plan: Plan, code: bytes) -> Program:
+    def load(self, plan: Plan, code: bytes) -> LoadedCode:
         functions = self.driver.load(code, [launch.name for launch in plan.launches]) if code else {}
-        return _Program(plan, functions, self.tuning)
+        return _LoadedCode(plan, functions, self.tuning)
 
     def expect_writes(self, address: int, size: int) -> None:
         """Device memory takes no page faults."""
@@ -57,49 +56,32 @@ class CudaRuntime:
             self._sort.update(self.driver.load(code, sort.kernel_names()))
         return self._sort
 
-    def sort(
-        self,
-        indices: Mapping[str, tuple[View, int]],
-        counts: Mapping[str, int],
-        edges: int,
-        results: Mapping[str, View],
-        scratch: int,
-    ) -> None:
-        functions = self.load_sort()
-
-        def launch(name: str, blocks: int, threads: int, addresses: Sequence[int], integers: Sequence[int]) -> None:
-            functions[name]((blocks,), threads, addresses, integers)
-
-        sort.sort(launch, indices, counts, edges, results, scratch)
+    def sort(self, indices: Indices, counts: Mapping[str, int], edges: int, results: Views, scratch: int) -> None:
+        sort.sort(self.load_sort(), indices, counts, edges, results, scratch)
 
 
 @dataclass(frozen=True)
-class _Program:
+class _LoadedCode:
     plan: Plan
     functions: Mapping[str, Function]
     tuning: Tuning
 
     def bind(self, rounds: Iterable[Round], workers: int) -> Launcher:
         tables = []
-        for numbers, arguments, repeats in rounds:
-            launches = [self._bound(self.plan.launches[number], arguments) for number in numbers]
-            tile = arguments[TILE_LENGTH.text]
-            tables.append(([launch for launch in launches if launch], range(0, repeats * tile, tile)))
+        for one in rounds:
+            launches = [self._bound(self.plan.launches[number], one.arguments) for number in one.launches]
+            tables.append(([launch for launch in launches if launch], one.shifts))
 
         def run(addresses: Sequence[int]) -> None:
             for table, shifts in tables:
                 for shift in shifts:
                     for function, grid, threads, pointers, integers in table:
-                        function(
-                            grid,
-                            threads,
-                            [addresses[at] + offset for at, offset in pointers],
-                            [value + shift * moves for value, moves in integers],
-                        )
+                        where = [addresses[at] + offset for at, offset in pointers]
+                        function(grid, threads, where, [value + shift * moves for value, moves in integers])
 
         return run
 
-    def _bound(self, launch: Launch, arguments: Mapping[str, int]) -> _Bound | None:
+    def _bound(self, launch: Launch, arguments: Mapping[str, int]) -> _BoundLaunch | None:
         if not (shape := geometry(launch, arguments, self.tuning, self.plan.dtype)):
             return None
         addresses, names, scalars = self.plan.addresses, launch.parameters.names, launch.parameters.scalars
@@ -107,11 +89,11 @@ class _Program:
             (addresses.index(name), 0) if name in addresses else (addresses.index(WORKSPACE), arguments[name])
             for name in names[: len(names) - len(scalars)]
         ]
-        integers = [(arguments[name], name in (TILE_BEGIN.text, TILE_END.text)) for name in scalars]
-        return _Bound(self.functions[launch.name], *shape, pointers, integers)
+        integers = [(arguments[name], name in MOVING) for name in scalars]
+        return _BoundLaunch(self.functions[launch.name], *shape, pointers, integers)
 
 
-class _Bound(NamedTuple):
+class _BoundLaunch(NamedTuple):
     function: Function
     grid: tuple[int, int]
     threads: int

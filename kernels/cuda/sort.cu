@@ -28,7 +28,7 @@ static __device__ __forceinline__ int inclusive_sum(int value, int lane) {
   return value;
 }
 
-// Narrows one index to int32, after marking the edges on which it is out of range.
+// Narrows one index to int32, and marks as dropped the edges on which it is out of range.
 extern "C" __global__ void narrow(
     const char* given, int* rows, int* dropped, const i64 itemsize, const i64 count, const i64 first, const i64 edges) {
   const i64 edge = thread_number();
@@ -110,6 +110,7 @@ extern "C" __global__ void find_offsets(
   offsets[row] = (int)low;
 }
 
+// sorted[position] = the row of the edge at that position, or -1 if it is dropped.
 extern "C" __global__ void reorder(const int* rows, const int* dropped, const int* order, int* sorted, const i64 edges) {
   const i64 position = thread_number();
   if (position >= edges) return;

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping
 from functools import cache
 from importlib.resources import files
 from itertools import accumulate
@@ -11,15 +11,13 @@ from itertools import accumulate
 from ..form.csr import lookup_name, offsets_name
 from ..form.form import EDGE
 from ..runtime.arena import ALIGNMENT
-from ..runtime.protocols import View
+from ..runtime.protocols import Indices, Views
+from .driver import Function
 
 _DIGIT_BITS = 8
 _THREADS = 256
 _MIN_TILE = 256
 _MAX_TILES = 4096
-
-Launch = Callable[[str, int, int, Sequence[int], Sequence[int]], None]
-"""Takes a kernel's name, blocks, threads in a block, addresses and integers."""
 
 
 @cache
@@ -43,25 +41,15 @@ def scratch_offsets(edges: int, indices: int) -> list[int]:
 
 
 def sort(
-    launch: Launch,
-    indices: Mapping[str, tuple[View, int]],
-    counts: Mapping[str, int],
-    edges: int,
-    results: Mapping[str, View],
-    scratch: int,
+    run: Mapping[str, Function], indices: Indices, counts: Mapping[str, int], edges: int, results: Views, scratch: int
 ) -> None:
     tile = _tile(edges)
     tiles, blocks, digits = -(-edges // tile), -(-edges // _THREADS), 1 << _DIGIT_BITS
     histogram, totals, dropped, spare, *narrowed, _ = (scratch + at for at in scratch_offsets(edges, len(indices)))
     rows = dict(zip(indices, narrowed, strict=True))
     for number, (name, (view, itemsize)) in enumerate(indices.items()):
-        launch(
-            "narrow",
-            blocks,
-            _THREADS,
-            (view.address, rows[name], dropped),
-            (itemsize, counts[name], number == 0, edges),
-        )
+        integers = itemsize, counts[name], number == 0, edges
+        run["narrow"]((blocks,), _THREADS, (view.address, rows[name], dropped), integers)
     for owner, count in counts.items():
         keys = rows[owner], dropped
         shifts = range(0, max(count.bit_length(), 1), _DIGIT_BITS)
@@ -70,12 +58,12 @@ def sort(
         if len(shifts) % 2:
             order, other = other, order
         for shift in shifts:
-            launch("count_digits", tiles, 32, (*keys, order, histogram), (count, shift, tile, edges))
-            launch("scan_tiles", digits, 32, (histogram, totals), (tiles,))
-            launch("place_digits", tiles, 32, (*keys, order, histogram, totals, other), (count, shift, tile, edges))
+            run["count_digits"]((tiles,), 32, (*keys, order, histogram), (count, shift, tile, edges))
+            run["scan_tiles"]((digits,), 32, (histogram, totals), (tiles,))
+            run["place_digits"]((tiles,), 32, (*keys, order, histogram, totals, other), (count, shift, tile, edges))
             order, other = other, order
         offsets = results[offsets_name(owner)].address
-        launch("find_offsets", count // _THREADS + 1, _THREADS, (*keys, order, offsets), (count, edges))
+        run["find_offsets"]((count // _THREADS + 1,), _THREADS, (*keys, order, offsets), (count, edges))
         for name in counts:
             result = results[lookup_name(owner, name)].address
-            launch("reorder", blocks, _THREADS, (rows[name], dropped, order, result), (edges,))
+            run["reorder"]((blocks,), _THREADS, (rows[name], dropped, order, result), (edges,))

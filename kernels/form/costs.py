@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from .form import EDGE, SHARED, Form
-from .terms import Mix, Spline
 
 
 def least_bytes(form: Form, counts: Mapping[str, int], itemsize: int) -> int:
@@ -18,10 +17,10 @@ def operand_bytes(form: Form, names: tuple[str, ...], counts: Mapping[str, int],
 
 
 def multiply_adds(form: Form, counts: Mapping[str, int]) -> int:
-    """One for each edge, channel and coefficient that is left once broadcast operands are contracted.
+    """Paths take one for each edge, channel and coefficient that is left once broadcast operands are contracted.
 
-    For a convolution these are the non-zero M[i,k] = sum of c[i,j,k] * y[j]. A broadcast partial
-    that is wanted beside others takes a second one. Matrix products and tables add their own.
+    For a convolution these are the non-zero M[i,k] = sum of c[i,j,k] * y[j]. It is two if partials are wanted by
+    both broadcast operands and others. Each term of a definition counts for itself.
     """
     total = 0
     for path in form.paths:
@@ -30,14 +29,11 @@ def multiply_adds(form: Form, counts: Mapping[str, int]) -> int:
             tuple(c for c, gone in zip(components, broadcast, strict=True) if not gone)
             for components, _ in path.coefficients
         }
-        sweeps = {flag for slot, flag in zip(path.slots, broadcast, strict=True) if slot.operand in form.active}
-        total += form.channels(path) * len(kept) * len(sweeps)
+        directions = {flag for slot, flag in zip(path.slots, broadcast, strict=True) if slot.operand in form.active}
+        total += form.channels(path) * len(kept) * len(directions)
     total *= counts[EDGE]
     for name, definition in form.defined.items():
-        values = definition.terms if name in form.read else ()
-        for term in (*values, *(term for term, _ in form.active_sources(definition))):
-            if isinstance(term, Mix):
-                total += counts[form[name].index] * term.spans[1].channels * term.length(1) * term.components
-            elif isinstance(term, Spline):
-                total += counts[EDGE] * term.length(1) * (term.knots.degree + 1)
+        forward = definition.terms if name in form.read else ()
+        backward = (term for term, _ in form.active_sources(definition))
+        total += counts[form[name].index] * sum(term.multiply_adds for term in (*forward, *backward))
     return total

@@ -1,4 +1,7 @@
-"""The edges in the order in which a kernel visits them."""
+"""The names and shapes of a graph's CSR arrays: its edges, sorted once by each index that can own work.
+
+An edge's *position* is its place in such an order.
+"""
 
 from __future__ import annotations
 

@@ -9,19 +9,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .form import EDGE, SHARED, Form, Operand
-from .terms import TYPES, Mix, Spline, Spread, Term
+from .terms import TYPES, Term
 
 _NUMBERS_AT_ONCE = 1 << 22
 
 Rows = NDArray[np.float64]
-"""One for each edge, or one for all."""
+"""An operand's row for each edge, or one row that all share."""
 
 
 def evaluate(
-    form: Form,
-    values: Mapping[str, NDArray[Any]],
-    indices: Mapping[str, NDArray[Any]],
-    counts: Mapping[str, int],
+    form: Form, values: Mapping[str, NDArray[Any]], indices: Mapping[str, NDArray[Any]], counts: Mapping[str, int]
 ) -> dict[str, Rows]:
     """Return each wanted partial. `indices` hold one row number per edge, all within `counts`, and TYPES if needed."""
     counts = {**counts, SHARED: 1}
@@ -35,7 +32,7 @@ def evaluate(
         for name, definition in form.defined.items():
             known[name] = np.zeros((len(edges), form[name].width))
             for term in definition.terms if name in form.read else ():
-                _add_partial(term, definition.own(term), known[name], known, rows.get(TYPES))
+                _add_partial(term, definition.result(term), known[name], known, rows.get(TYPES))
         _add_paths(form, known, sums, len(edges))
         for name, definition in reversed(form.defined.items()):
             for term, at in form.active_sources(definition):
@@ -68,63 +65,12 @@ def _summed_to(array: Rows, shape: tuple[int, ...]) -> Rows:
 
 
 def _add_partial(term: Term, at: int, target: Rows, known: Mapping[str, Rows], types: NDArray[Any] | None) -> None:
-    def columns(number: int, width: int) -> NDArray[np.intp]:
-        """[edge, channel, component]"""
-        span = term.spans[number]
-        channels, components = np.ogrid[: span.channels, : term.length(number)]
-        found = (span.offset + channels * span.channel_stride + components * span.component_stride)[None]
-        if isinstance(term, Mix) and term.types and number == 1 and types is not None:
-            return found + (types * (width // term.types))[:, None, None]  # type: ignore[no-any-return]
-        return found  # type: ignore[no-any-return]
-
-    def read(number: int) -> Rows:
-        rows = known[term.spans[number].operand]
-        return rows[np.arange(len(rows))[:, None, None], columns(number, rows.shape[1])]
-
-    where = columns(at, target.shape[1])
-    if isinstance(term, Mix):
-        if at == 1 and len(target) == len(where) == 1:
-            value = np.tensordot(read(0), read(2), ([0, 2], [0, 2]))[None]
-        elif at == 1:
-            value = read(0) @ read(2).swapaxes(1, 2)
-        else:
-            value = read(1) @ read(2) if at == 0 else read(1).swapaxes(1, 2) @ read(0)
-    elif isinstance(term, Spread):
-        members = _members(term)
-        value, where = (read(1)[:, members], where) if at == 0 else (read(0), where[:, members])
-    else:
-        value = _spline(term, term.order + (at == 2), read(1)[0], read(2)[:, 0, 0])[:, :, None]
-        for number in range(3, len(term.spans)):
-            value = value if number == at else value * read(number)
-        value = (value * read(0)).sum(axis=1, keepdims=True) if at else value
-    if len(target) == len(where) == 1:
-        value = value.sum(axis=0, keepdims=True)
-    np.add.at(target, (np.arange(len(target))[:, None, None], where), value)
-
-
-def _members(term: Spread) -> NDArray[np.intp]:
-    if term.pattern == "same":
-        return np.arange(term.spans[0].channels)
-    pairs = np.triu_indices(term.sides[0], 1) if term.triangular else np.indices(term.sides).reshape(2, -1)
-    return np.asarray(pairs[int(term.pattern == "second")])
-
-
-def _spline(term: Spline, order: int, table: Rows, lengths: Rows) -> Rows:
-    """By differences of the coefficients, and de Boor's algorithm."""
-    degree, bounds, intervals = term.knots
-    result = np.where((lengths >= bounds[0])[:, None], 0.0, np.full((1, table.shape[1]), np.nan))
-    first = 0
-    for begin, end, count in zip(bounds, bounds[1:], intervals, strict=False):
-        inside = (begin <= lengths) & (lengths <= end)
-        place = (lengths[inside] - begin) * count / (end - begin)
-        cell = np.minimum(place.astype(int), count - 1)
-        points = np.diff(table[first + cell[:, None] + np.arange(degree + 1)], order, axis=1)
-        for left in range(degree - order, 0, -1):
-            share = (((place - cell)[:, None] + np.arange(left - 1, -1, -1)) / left)[:, :, None]
-            points = (1 - share) * points[:, :-1] + share * points[:, 1:]
-        result[inside] = points.sum(axis=1) * (count / (end - begin)) ** order
-        first += count + degree
-    return result
+    # Only the span `at` can be unknown, and only if the term is linear in it: then just its shape is used.
+    arrays = [known.get(span.operand, target) for span in term.spans]
+    places = [(np.arange(len(a))[:, None, None], term.elements(n, a.shape[1], types)) for n, a in enumerate(arrays)]
+    shared = len(target) == len(places[at][1]) == 1
+    value = term.partial(at, [array[place] for array, place in zip(arrays, places, strict=True)], shared)
+    np.add.at(target, places[at], value.sum(axis=0, keepdims=True) if shared else value)
 
 
 def segment_view(operand: Operand, number: int, rows: NDArray[Any]) -> NDArray[Any]:

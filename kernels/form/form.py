@@ -3,7 +3,7 @@
     S = sum over edges, paths, channels u and coefficients (i, j, ...) of
         c[i, j, ...] * a[row_a(edge), u, i] * b[row_b(edge), u, j] * ...
 
-An operand is given, or is defined by others (see `definitions`). A forward pass is the partial by the output
+An operand is given, or is defined by others (see `terms`). A forward pass is the partial by the output
 operand. Every derivative is another Form.
 """
 
@@ -12,28 +12,18 @@ from __future__ import annotations
 import re
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import accumulate
 from typing import NamedTuple
 
 from ..lazy import lazy
-from .terms import Definition, Mix, Spline, Spread, Term
+from .operand import EDGE, RECEIVER, SENDER, SHARED, Operand, Segment
+from .terms import Definition, Term
 
-EDGE = "edge"
-SENDER = "sender"
-RECEIVER = "receiver"
-SHARED = "shared"
-"""The index of an operand that has one row, which every edge uses."""
+# Whoever builds a Form finds its operands' names here too.
+__all__ = ["EDGE", "RECEIVER", "SENDER", "SHARED", "Operand", "Segment"]
 
 # Names and labels are printed into generated code.
 _NAME = re.compile(r"[a-z][a-z0-9_]*")
 _LABEL = re.compile(r"[a-z0-9 ,:>-]*")
-
-
-class Segment(NamedTuple):
-    """A stretch of an operand's row: `channels` copies of something with `components` numbers."""
-
-    channels: int
-    components: int
 
 
 class Slot(NamedTuple):
@@ -44,35 +34,6 @@ class Slot(NamedTuple):
 
 
 Coefficient = tuple[tuple[int, ...], float]
-
-
-@dataclass(frozen=True)
-class Operand:
-    """A matrix of which each edge uses one row.
-
-    `index` names the integers that pick the row: EDGE, SENDER, RECEIVER, SHARED or any other look-up.
-    `interleaved` segments are stored [channel, component], others [component, channel].
-    A `broadcast` operand has one channel, which all the channels of a path share.
-    """
-
-    name: str
-    index: str
-    segments: tuple[Segment, ...]
-    interleaved: bool = True
-    broadcast: bool = False
-
-    @lazy
-    def offsets(self) -> tuple[int, ...]:
-        return tuple(accumulate((s.channels * s.components for s in self.segments), initial=0))
-
-    @property
-    def width(self) -> int:
-        return self.offsets[-1]
-
-    @property
-    def strided(self) -> bool:
-        """Whether neighbouring channels are apart in memory."""
-        return self.interleaved and not self.broadcast and any(s.components > 1 for s in self.segments)
 
 
 @dataclass(frozen=True)
@@ -122,27 +83,16 @@ class Form:
 
     def _fits(self, definition: Definition, term: Term) -> bool:
         """Whether kernels for the term stay within their arrays."""
-        own, names = self[definition.operand], [span.operand for span in term.spans]
-        typed = isinstance(term, Mix) and term.types
-        for at, span in enumerate(term.spans):
-            width = self[span.operand].width // (typed if typed and at == 1 else 1)
-            if min(span.channels, term.length(at)) < 1 or span.end(term.length(at)) > width:
+        defined, operands = self[definition.operand], [self[span.operand] for span in term.spans]
+        for at, (span, operand) in enumerate(zip(term.spans, operands, strict=True)):
+            if min(span.channels, term.components_of(at)) < 1 or span.end(term.components_of(at)) > operand.width:
                 return False
-        if names.count(own.name) != 1 or own.index == SHARED or not term.consistent:
-            return False
-        indices = [self[name].index for name in names]
-        if isinstance(term, Spline):
-            first = definition.terms[0]
-            alike = isinstance(first, Spline) and (term.knots, term.spans[:3]) == (first.knots, first.spans[:3])
-            whole = names[0] == own.name and term.spans[0].channels == own.width
-            return alike and whole and indices[:2] == [EDGE, SHARED] and SHARED not in indices[2:]
-        if isinstance(term, Spread):
-            placed = SHARED not in indices and (names[0] == own.name or indices[0] == own.index)
-        else:
-            placed = names[1] != own.name and SHARED not in indices[::2]
-            placed &= not typed or (own.index, indices[1]) == (EDGE, SHARED)
-        mixed = isinstance(definition.terms[0], Spline)
-        return placed and not mixed and (own.index == EDGE or set(indices) <= {own.index, SHARED})
+        return (
+            operands.count(defined) == 1
+            and defined.index != SHARED
+            and (defined.index == EDGE or all(operand.index in (defined.index, SHARED) for operand in operands))
+            and term.is_valid(operands, definition.result(term), definition.terms)
+        )
 
     @lazy
     def _by_name(self) -> dict[str, Operand]:
@@ -174,14 +124,13 @@ class Form:
         return _active(self.definitions, self.wanted)
 
     def read_slots(self, path: Path) -> list[Slot]:
-        """The slots whose values enter a partial: those beside some other, active slot."""
+        """The slots whose values enter a partial: all, unless a slot is the only active one."""
         active = sum(slot.operand in self.active for slot in path.slots)
         return [slot for slot in path.slots if active > (slot.operand in self.active)]
 
     def active_sources(self, definition: Definition) -> list[tuple[Term, int]]:
-        """The terms and spans through which a defined operand's partial goes on."""
-        pairs = ((term, at) for term in definition.terms for at in definition.sources(term))
-        return [(term, at) for term, at in pairs if term.spans[at].operand in self.active]
+        """The terms and spans to which the backward pass takes a defined operand's partial."""
+        return [(term, at) for term, at in definition.sources() if term.spans[at].operand in self.active]
 
     @lazy
     def read(self) -> frozenset[str]:
@@ -189,7 +138,7 @@ class Form:
         read = {slot.operand for path in self.paths for slot in self.read_slots(path)}
         for definition in reversed(self.definitions):
             for term, source in self.active_sources(definition):
-                read.update(term.spans[at].operand for at in definition.needed_for(term, source))
+                read.update(definition.needed_for(term, source))
             if definition.operand in read:
                 read |= definition.uses
         return frozenset(read)
@@ -205,15 +154,15 @@ class Form:
         return _used(self.paths, self.definitions)
 
     @lazy
-    def typed(self) -> bool:
-        """Whether TYPES has to be supplied."""
-        return any(isinstance(t, Mix) and t.types for definition in self.definitions for t in definition.terms)
+    def typed(self) -> frozenset[str]:
+        """The operands that are picked by an edge's type. If there are any, TYPES has to be supplied."""
+        return frozenset(name for d in self.definitions for term in d.terms for name in term.typed_operands)
 
     @property
     def nbytes(self) -> int:
         """Roughly the memory that it holds."""
-        parts = sum(len(o.segments) for o in self.operands) + sum(len(d.terms) for d in self.definitions)
-        return 512 * (parts + len(self.paths)) + 192 * sum(len(path.coefficients) for path in self.paths)
+        objects = sum(len(o.segments) for o in self.operands) + sum(len(d.terms) for d in self.definitions)
+        return 512 * (objects + len(self.paths)) + 192 * sum(len(path.coefficients) for path in self.paths)
 
     def __str__(self) -> str:
         lines = [f"partials by {', '.join(self.wanted)} of {len(self.paths)} paths over"]
@@ -225,7 +174,7 @@ class Form:
 def _active(definitions: Iterable[Definition], wanted: Iterable[str]) -> frozenset[str]:
     active = set(wanted)
     for definition in definitions:
-        if any(term.spans[at].operand in active for term in definition.terms for at in definition.sources(term)):
+        if any(term.spans[at].operand in active for term, at in definition.sources()):
             active.add(definition.operand)
     return frozenset(active)
 
@@ -239,7 +188,7 @@ def _used(paths: Iterable[Path], definitions: Sequence[Definition]) -> frozenset
 
 
 def partials(form: Form, wanted: Iterable[str]) -> Form:
-    """The same polynomial with other partials wanted, less the paths and definitions that do not reach them."""
+    """The same polynomial with other partials wanted, less the paths and definitions that they do not depend on."""
     names = tuple(wanted)
     active = _active(form.definitions, names)
     paths = tuple(p for p in form.paths if p.coefficients and any(s.operand in active for s in p.slots))
@@ -263,6 +212,7 @@ def vjp(form: Form, cotangents: Mapping[str, str], wrt: Iterable[str]) -> Form:
 
 
 def direction_name(name: str, taken: Container[str]) -> str:
+    """dx for x, or ddx if that is taken, and so on."""
     while (name := f"d{name}") in taken:
         pass
     return name
@@ -272,7 +222,7 @@ def _directional(form: Form, given: Mapping[str, str]) -> Form:
     directions, definitions = dict(given), list(form.definitions)
     for definition in form.definitions:
         name = direction_name(definition.operand, {*form._by_name, *directions.values()})
-        if terms := tuple(new for term in definition.terms for new in _chain_rule(definition, term, directions, name)):
+        if terms := tuple(_chain_rule(definition, directions, name)):
             directions[definition.operand] = name
             definitions.append(Definition(name, terms))
     added = tuple(replace(form[old], name=new) for old, new in directions.items())
@@ -280,16 +230,11 @@ def _directional(form: Form, given: Mapping[str, str]) -> Form:
     return Form(form.operands + added, paths, (), tuple(definitions))
 
 
-def _chain_rule(definition: Definition, term: Term, directions: Mapping[str, str], name: str) -> Iterator[Term]:
-    for at in definition.sources(term):
-        if (source := term.spans[at]).operand in directions:
-            spans = list(term.spans)
-            spans[definition.own(term)] = spans[definition.own(term)]._replace(operand=name)
-            moved = source._replace(operand=directions[source.operand])
-            if isinstance(term, Spline) and at == 2:
-                yield replace(term, spans=(*spans, moved), order=term.order + 1)
-            else:
-                yield replace(term, spans=(*spans[:at], moved, *spans[at + 1 :]))
+def _chain_rule(definition: Definition, directions: Mapping[str, str], name: str) -> Iterator[Term]:
+    """The terms of `name`, the change of a defined operand as its sources move along `directions`."""
+    for term, at in definition.sources():
+        if direction := directions.get(term.spans[at].operand):
+            yield term.with_operand(definition.result(term), name).tangent(at, direction)
 
 
 def _product_rule(path: Path, directions: Mapping[str, str]) -> Iterator[Path]:

@@ -21,7 +21,7 @@ from .settings import Settings
 from .split import split
 from .terms import TYPES
 
-# Exported programs freeze the operator's slots, so these can never grow.
+# The framework operators' arguments and results. Exported programs hold their schemas, so these can never grow.
 MOST_VALUES = 12
 MOST_RESULTS = 6
 MOST_CSR_ARRAYS = 6
@@ -34,17 +34,16 @@ class Summand(NamedTuple):
     values: tuple[int, ...]
     """Where in the caller's list of arrays each of its values is."""
     results: tuple[int, ...]
-    """Which of the caller's results each of its own is added to."""
+    """Which of the caller's results each of its results is added to."""
 
 
 @dataclass(frozen=True, eq=False)
 class Operation:
-    """Takes `form.inputs` and the arrays of `walk.packed_shapes`, and returns the partials by `form.wanted`.
+    """Takes the values of `form.inputs` and a graph's `csr` arrays, and returns the partials by `form.wanted`.
 
-    Those arrays are the *walk*. It may end with one more, each edge's type, which a typed Form needs.
-
+    `csr` is as in `packed_shapes`, followed by each edge's type if the Form is typed.
     Every array may have the same number of batch axes in front, of which those of length 1 broadcast.
-    Results have the whole batch shape. It always has a path.
+    Results have the whole batch shape. The Form has at least one path: a result that is zero needs no call.
     """
 
     form: Form
@@ -63,7 +62,7 @@ class Operation:
 
     @lazy
     def digest(self) -> str:
-        """Determines the Form."""
+        """Stands for the Form in caches' keys."""
         return hashlib.sha256(repr(self._json).encode()).hexdigest()
 
     def problem(self, dtype: str) -> Problem:
@@ -72,38 +71,36 @@ class Operation:
     def __str__(self) -> str:
         return f"d/d({', '.join(self.form.wanted)}) of {len(self.form.paths)} paths in {', '.join(self.form.inputs)}"
 
-    def counts(self, values: Sequence[Sequence[Any]], walk: Sequence[Sequence[Any]]) -> dict[str, Any]:
+    def counts(self, values: Sequence[Sequence[Any]], csr: Sequence[Sequence[Any]]) -> dict[str, Any]:
         """The rows of each index, given the arrays' shapes. Here and below, lengths may be symbolic."""
         rows = {self.form[name].index: shape[-2] for name, shape in zip(self.form.inputs, values, strict=True)}
         rows[SHARED] = 1
         if not self.owners:
             return rows
         return (
-            rows
-            | {owner: walk[at][-1] - 1 for at, owner in enumerate(self.owners)}
-            | {EDGE: walk[len(self.owners)][-1]}
+            rows | {owner: csr[at][-1] - 1 for at, owner in enumerate(self.owners)} | {EDGE: csr[len(self.owners)][-1]}
         )
 
-    def result_shapes(self, values: Sequence[Sequence[Any]], walk: Sequence[Sequence[Any]]) -> list[tuple[Any, ...]]:
+    def result_shapes(self, values: Sequence[Sequence[Any]], csr: Sequence[Sequence[Any]]) -> list[tuple[Any, ...]]:
         batch = list(values[0][:-2])
-        for shape in (*values[1:], *walk) if batch else ():
+        for shape in (*values[1:], *csr) if batch else ():
             batch = [length if known == 1 else known for known, length in zip(batch, shape, strict=False)]
-        counts = self.counts(values, walk)
+        counts = self.counts(values, csr)
         return [(*batch, counts[self.form[name].index], self.form[name].width) for name in self.form.wanted]
 
-    def check(self, values: Sequence[Sequence[int]], walk: Sequence[Sequence[int]]) -> None:
+    def check(self, values: Sequence[Sequence[int]], csr: Sequence[Sequence[int]]) -> None:
         """Refuse shapes that a kernel would overrun: a loaded program skips the checks of the public functions."""
         names, arrays = self.form.inputs, len(self.owners) + bool(self.owners)
-        typed = self.form.typed or len(walk) > arrays
+        typed = bool(self.form.typed) or len(csr) > arrays
         arrays += typed
-        if len(values) != len(names) or len(walk) != arrays or min(map(len, values)) < 2 or not all(walk):
-            raise ValueError(f"{self} got shapes {values} and {walk}; expected {len(names)} matrices and {arrays} more")
-        counts, batch = self.counts(values, walk), self.result_shapes(values, walk)[0][:-2]
+        if len(values) != len(names) or len(csr) != arrays or min(map(len, values)) < 2 or not all(csr):
+            raise ValueError(f"{self} got shapes {values} and {csr}; expected {len(names)} matrices and {arrays} more")
+        counts, batch = self.counts(values, csr), self.result_shapes(values, csr)[0][:-2]
         expected: list[tuple[str, tuple[int, ...]]]
         expected = [(name, (counts[self.form[name].index], self.form[name].width)) for name in names]
         expected += [("graph", shape) for shape in packed_shapes([counts[o] for o in self.owners], counts[EDGE])]
         expected += [(TYPES, (counts[EDGE],))] * typed
-        for (name, right), shape in zip(expected, (*values, *walk), strict=True):
+        for (name, right), shape in zip(expected, (*values, *csr), strict=True):
             fits = all(length in (1, whole) for length, whole in zip(shape, batch, strict=False))
             if not fits or tuple(shape[len(batch) :]) != right or min(counts.values()) < 0:
                 raise ValueError(f"{name} has shape {tuple(shape)}; expected {(*batch, *right)}")
@@ -149,11 +146,11 @@ class Operation:
 
 
 def summands(form: Form, given: Sequence[str], owners: tuple[str, ...], settings: Settings) -> Iterator[Summand]:
-    """Calls that fit the operator's slots and add up to a Form, for a caller that has the operands `given`."""
-    for part in split(form, MOST_VALUES, MOST_RESULTS):
+    """Calls that fit the frameworks' operators and add up to a Form, for a caller that has the operands `given`."""
+    for one in split(form, MOST_VALUES, MOST_RESULTS):
         # Through `parse`, so that there is one object for each text, with one store of derivatives.
-        operation = parse(Operation(part, owners, settings).text)
-        yield Summand(operation, tuple(map(given.index, part.inputs)), tuple(map(form.wanted.index, part.wanted)))
+        operation = parse(Operation(one, owners, settings).text)
+        yield Summand(operation, tuple(map(given.index, one.inputs)), tuple(map(form.wanted.index, one.wanted)))
 
 
 @memoized(FORMS_BYTES, lambda operation: operation.form.nbytes)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from .form import Form
 
 Groups = tuple[tuple[str, ...], ...]
-"""The partials that may share a sweep."""
+"""Sets of partials. Only those in one set may share a sweep."""
 
 
 @dataclass(frozen=True)
@@ -17,8 +17,10 @@ class Problem:
 
     text: str
     owners: tuple[str, ...]
+    """The indices by which the edges have been sorted."""
     dtype: str
     form: Callable[[], Form] = field(compare=False, repr=False)
     atomics: bool = False
     groups: Groups | None = None
     scatters: bool = True
+    """Whether a CPU may add edge by edge into private copies. It may not if the graph has long rows."""

@@ -7,14 +7,14 @@ from __future__ import annotations
 
 import base64
 import json
-import math
 import reprlib
 import zlib
 from dataclasses import astuple
 from typing import Any
 
 from .form import Coefficient, Form, Operand, Path, Segment, Slot
-from .terms import Definition, Knots, Mix, Span, Spline, Spread, Term
+from .json_numbers import real, whole
+from .terms import KINDS, Definition, Span, Term
 
 VERSION = 1
 
@@ -56,12 +56,11 @@ def form_to_json(form: Form) -> dict[str, Any]:
 
 
 def form_from_json(content: Any) -> Form:
-    """Every number is checked: it will be printed into code, and used as an address."""
     operands = tuple(
         Operand(name, index, tuple(Segment(*map(whole, pair)) for pair in segments), bool(interleaved), bool(broadcast))
         for name, index, segments, interleaved, broadcast in content["operands"]
     )
-    tables = [tuple((tuple(map(whole, row[:-1])), _real(row[-1])) for row in table) for table in content["tables"]]
+    tables = [tuple((tuple(map(whole, row[:-1])), real(row[-1])) for row in table) for table in content["tables"]]
     paths = tuple(
         Path(tuple(Slot(name, whole(segment)) for name, segment in slots), tables[whole(table)], label)
         for slots, table, label in content["paths"]
@@ -76,27 +75,7 @@ def form_from_json(content: Any) -> Form:
 
 
 def _term(content: Any) -> Term:
-    kind, given, first, *rest = content
-    spans = tuple(Span(name, *map(whole, numbers)) for name, *numbers in given)
-    if kind == "Mix" and len(spans) == 3:
-        return Mix(spans, whole(first), whole(*rest))
-    if kind == "Spread" and len(spans) == 2:
-        return Spread(spans, whole(first), rest[0], bool(rest[1]))
-    if kind == "Spline":
-        degree, bounds, intervals = first
-        return Spline(
-            spans, Knots(whole(degree), tuple(map(_real, bounds)), tuple(map(whole, intervals))), whole(*rest)
-        )
-    raise ValueError(f"{reprlib.repr(kind)} with {len(spans)} spans is not a term")
-
-
-def whole(value: Any) -> int:
-    if type(value) is not int or not 0 <= value <= 1 << 62:
-        raise ValueError(f"{reprlib.repr(value)} is not a count")
-    return value
-
-
-def _real(value: Any) -> float:
-    if type(value) is not float or not math.isfinite(value):
-        raise ValueError(f"{reprlib.repr(value)} is not a coefficient")
-    return value
+    kind, spans, *fields = content
+    if kind not in KINDS:
+        raise ValueError(f"{reprlib.repr(kind)} is not a term")
+    return KINDS[kind].from_json(tuple(Span(name, *map(whole, numbers)) for name, *numbers in spans), *fields)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from .serialize import whole
+from .json_numbers import whole
 
 DEFAULT_LIMIT = 256 << 20
 MAX_THREADS = 1024
@@ -22,7 +22,7 @@ class Settings(NamedTuple):
 
     @property
     def default_limit(self) -> bool:
-        """Whether the limit may give way."""
+        """Whether the limit is only the default, which a call may exceed when it has to."""
         return self.workspace_limit == DEFAULT_LIMIT and not self.strict
 
     @classmethod

@@ -1,14 +1,15 @@
-"""Straight-line code under construction."""
+"""Builds straight-line code, and shares its common subexpressions."""
 
 from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
 
-from .kernel import Expr, Let, Load, Name, Op, Pointer, Set, Statement
+from .expressions import Expr, Name, Op
+from .statements import Let, Load, Pointer, Set, Statement
 
 
-class Block:
-    """A run of statements in which nothing is computed twice."""
+class Builder:
+    """A list of statements in which nothing is computed or loaded twice. Its variables' names start with `prefix`."""
 
     def __init__(self, prefix: str) -> None:
         self.statements: list[Statement] = []
@@ -24,6 +25,11 @@ class Block:
             self.statements.append(Let(self._results[expr], expr))
         return self._results[expr]
 
+    def accumulator(self, text: str) -> Name:
+        """A variable that starts as zero."""
+        self.statements.append(Let(name := Name(text, real=True), 0.0, mutable=True))
+        return name
+
     def integer(self, expr: Expr) -> Name:
         if expr not in self.values:
             self.values[expr] = Name(f"{self.prefix}_at{len(self.values)}")
@@ -37,7 +43,7 @@ class Block:
         return self.pointers[buffer, at]
 
     def load(self, pointer: str, stride: int, offsets: Sequence[int]) -> list[Name]:
-        """For memory that this block does not write."""
+        """Loads are shared too, so this is only for memory that these statements have not written."""
         if missing := [offset for offset in offsets if (pointer, stride, offset) not in self.values]:
             for offset in missing:
                 self.values[pointer, stride, offset] = Name(f"{pointer}_{stride}_{offset}", real=True)

@@ -1,4 +1,4 @@
-"""The Plan: a flat list of launches, among which allocations and frees are symbolic steps.
+"""The Plan: a flat list of launches, among which allocations and frees are symbolic.
 
 It holds no sizes and no code. `arena` turns it into offsets once a call has supplied the sizes.
 """
@@ -13,11 +13,15 @@ from ..dtypes import is_half
 from ..form.csr import array_lengths
 from ..form.terms import TYPES
 from ..lazy import lazy
-from .kernel import WARP, Expr, Parameters, Team
+from .expressions import Expr
+from .kernel import WARP, Parameters, Team
+from .tiles import TILE_BEGIN, TILE_END, TILE_LENGTH
 
-Rows = Literal["index", "part", "worker", "tile", "cut", "carry"]
-"""A row for each row of an index; that for each private copy; one for each thread, position or cut; or the two
-that carry a long row's rounding error from tile to tile."""
+RowKind = Literal["index", "copy", "worker", "tile", "piece", "carry"]
+"""What a workspace buffer has one row for: each row of its index; each of those in each private copy; each CPU thread;
+each position of a tile; each extra piece of a tile. "carry" is the two rows of `tiles.carry_rows`."""
+
+MOVING = (TILE_BEGIN.text, TILE_END.text)
 
 WORKSPACE = "workspace"
 """The one pointer to a call's scratch. Each buffer's argument is its offset from there."""
@@ -26,7 +30,7 @@ WORKSPACE = "workspace"
 @dataclass(frozen=True)
 class Allocate:
     name: str
-    rows: Rows
+    rows: RowKind
     index: str
     row_bytes: int
 
@@ -45,7 +49,7 @@ class Launch:
     columns: int
     parameters: Parameters
     work: int
-    walks: bool
+    edge_loop: bool
     scatters: bool
     tasks: Expr
     team: Team = WARP
@@ -58,26 +62,31 @@ class EachTile:
     launches: tuple[Launch, ...]
 
 
-Step = Allocate | Free | Launch | EachTile
+Command = Allocate | Free | Launch | EachTile
 
 
 class Round(NamedTuple):
-    """Some of a Plan's launches, with their integer arguments. Each repeat is one tile further on."""
+    """Consecutive launches of a Plan, with their integer arguments. Each repeat runs them one tile further on."""
 
     launches: range
     arguments: Mapping[str, int]
     repeats: int
 
+    @property
+    def shifts(self) -> range:
+        """What each repeat adds to the MOVING arguments."""
+        return range(0, self.repeats * self.arguments[TILE_LENGTH.text], self.arguments[TILE_LENGTH.text])
+
 
 @dataclass(frozen=True)
 class Plan:
-    steps: tuple[Step, ...]
+    commands: tuple[Command, ...]
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
     """The caller's arrays, by their names in the kernels."""
     most_copies: int
     edge_bytes: int
-    """The widest per-edge row, which private copies are weighed against."""
+    """The widest per-edge row. Private copies are kept to a share of the memory that such rows take."""
     dtype: str = "float32"
     """Of the inputs and outputs."""
     longest_tile: int | None = None
@@ -87,33 +96,28 @@ class Plan:
     """The indices whose sums go through private copies."""
 
     @property
-    def walks(self) -> bool:
+    def has_graph(self) -> bool:
         return bool(self.owners)
 
     @property
-    def halves(self) -> tuple[str, ...]:
+    def half_buffers(self) -> tuple[str, ...]:
         """The buffers that hold 16-bit numbers."""
         return self.inputs + self.outputs if is_half(self.dtype) else ()
 
     @lazy
     def launches(self) -> tuple[Launch, ...]:
-        return tuple(launch for step in self.steps for launch in launches_of(step))
+        return tuple(launch for command in self.commands for launch in launches_of(command))
 
     @lazy
     def buffers(self) -> tuple[Allocate, ...]:
-        return tuple(step for step in self.steps if isinstance(step, Allocate))
+        return tuple(command for command in self.commands if isinstance(command, Allocate))
 
     @lazy
     def lookups(self) -> tuple[str, ...]:
-        """TYPES comes first, if it is used. All of a graph's are here, so that a Form's Plans take the same ones."""
+        """The int32 arrays, TYPES first. Unused CSR arrays are listed too, so all Plans of a Form take the same."""
         used = (name for launch in self.launches for name in launch.parameters.lookups)
         names = dict.fromkeys((*array_lengths(dict.fromkeys(self.owners, 0), 0), *used))
         return tuple(sorted(names, key=lambda name: name != TYPES))
-
-    @lazy
-    def arrays(self) -> tuple[str, ...]:
-        """The first of `addresses`: those that are no part of a graph."""
-        return (*self.inputs, *self.outputs, *(name for name in self.lookups if name == TYPES))
 
     @lazy
     def addresses(self) -> tuple[str, ...]:
@@ -121,28 +125,28 @@ class Plan:
         return (*self.inputs, *self.outputs, *self.lookups, WORKSPACE)
 
     def __str__(self) -> str:
-        def text(step: Step) -> str:
-            match step:
+        def text(command: Command) -> str:
+            match command:
                 case Allocate(name, rows, index, row_bytes):
                     return f"allocate {name}: {row_bytes} bytes for each {index if rows == 'index' else rows}"
                 case Free(name):
                     return f"free {name}"
                 case EachTile(launches):
                     return "\n  ".join(["for each tile:", *map(text, launches)])
-            return f"launch {step.name}: {step.columns} columns over each {step.index}"
+            return f"launch {command.name}: {command.columns} columns over each {command.index}"
 
-        return "\n".join(map(text, self.steps))
-
-
-def launches_of(step: Step) -> tuple[Launch, ...]:
-    return step.launches if isinstance(step, EachTile) else (step,) if isinstance(step, Launch) else ()
+        return "\n".join(map(text, self.commands))
 
 
-def with_lifetimes(work: Sequence[Launch | EachTile], buffers: Sequence[Allocate]) -> Iterator[Step]:
+def launches_of(command: Command) -> tuple[Launch, ...]:
+    return command.launches if isinstance(command, EachTile) else (command,) if isinstance(command, Launch) else ()
+
+
+def with_lifetimes(work: Sequence[Launch | EachTile], buffers: Sequence[Allocate]) -> Iterator[Command]:
     """Allocate each buffer just before its first use, and free it just after its last."""
-    used = [{name for launch in launches_of(step) for name in launch.parameters.names} for step in work]
+    used = [{name for launch in launches_of(command) for name in launch.parameters.names} for command in work]
     uses = {buffer: [at for at, names in enumerate(used) if buffer.name in names] for buffer in buffers}
-    for at, step in enumerate(work):
-        yield from (buffer for buffer, steps in uses.items() if steps[:1] == [at])
-        yield step
-        yield from (Free(buffer.name) for buffer, steps in uses.items() if steps[-1:] == [at])
+    for at, command in enumerate(work):
+        yield from (buffer for buffer, commands in uses.items() if commands[:1] == [at])
+        yield command
+        yield from (Free(buffer.name) for buffer, commands in uses.items() if commands[-1:] == [at])

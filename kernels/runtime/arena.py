@@ -1,4 +1,4 @@
-"""A Plan's last pass: given a call's sizes, choose tiles and pack all buffers into one arena."""
+"""Fits a Plan's buffers into one arena within a limit, given a call's sizes."""
 
 from __future__ import annotations
 
@@ -9,23 +9,23 @@ from functools import partial
 from typing import NamedTuple
 
 from ..form.form import EDGE, SHARED
-from ..ir.kernel import PARTS, count_of
+from ..ir.kernel import COPIES, count_of
 from ..ir.plan import Allocate, EachTile, Free, Plan, Round, launches_of
-from ..ir.tiles import CUT, OVERHANG, cut_count, tile_arguments
+from ..ir.tiles import OVERHANG, PIECE_LENGTH, extra_piece_count, tile_arguments
 
 ALIGNMENT = 256
 
 # Private copies of scattered outputs may take this share of the per-edge operands' memory,
-_PARTS_SHARE = 1 / 8
+_COPIES_SHARE = 1 / 8
 # and each copy has to serve this many edges to be worth zeroing and summing.
-_EDGES_PER_PART = 256
-# Threads' own rows may take this share of the limit.
+_EDGES_PER_COPY = 256
+# Threads' local rows may take this share of the limit.
 _WORKERS_SHARE = 1 / 8
 _MOST_WORKERS = 1024
 # Before tiles get shorter than this, the call gives up buffers that only make it faster.
-_GOOD_TILE = 64 * CUT
+_GOOD_TILE = 64 * PIECE_LENGTH
 # What a call tries until one fits: (unpacked, the shortest tile, the workers' share).
-_FALLBACKS = ((False, _GOOD_TILE, _WORKERS_SHARE), (True, CUT, _WORKERS_SHARE), (True, 0, 0), (False, 0, 0))
+_FALLBACKS = ((False, _GOOD_TILE, _WORKERS_SHARE), (True, PIECE_LENGTH, _WORKERS_SHARE), (True, 0, 0), (False, 0, 0))
 
 
 class LimitError(ValueError):
@@ -67,7 +67,7 @@ class Arena:
         """The bytes that are written to it, if no row is long."""
         edges = self.counts[EDGE]
         sizes = zip(self.plan.buffers, self.buffers, strict=True)
-        return sum({"tile": b.row_bytes * edges, "cut": 0, "carry": 0}.get(b.rows, buffer.size) for b, buffer in sizes)
+        return sum({"tile": b.row_bytes * edges, "piece": 0, "carry": 0}.get(b.rows, held.size) for b, held in sizes)
 
     @property
     def tiles(self) -> int:
@@ -75,8 +75,8 @@ class Arena:
 
     def rounds(self) -> Iterator[Round]:
         """All the Plan's launches, in order. There are only a few Rounds, however many tiles there are."""
-        fixed = {count_of(index).text: count for index, count in self.counts.items()} | {PARTS.text: self.copies}
-        edges, tile, overhang = self.counts[EDGE], self.tile, OVERHANG * self.plan.walks
+        fixed = {count_of(index).text: count for index, count in self.counts.items()} | {COPIES.text: self.copies}
+        edges, tile, overhang = self.counts[EDGE], self.tile, OVERHANG * self.plan.has_graph
         # Tiles are alike but for the first, which shares a Round with earlier launches, and those near the end.
         alike = max(0, (edges - overhang - 1) // tile - 1)
         runs = [(0, 1), (tile, alike), *((at, 1) for at in range((1 + alike) * tile, edges, tile))]
@@ -86,9 +86,9 @@ class Arena:
 
         first = end = 0
         pending = runs[0]
-        for step in self.plan.steps:
-            start, end = end, end + len(launches_of(step))
-            for run in runs if isinstance(step, EachTile) else ():
+        for command in self.plan.commands:
+            start, end = end, end + len(launches_of(command))
+            for run in runs if isinstance(command, EachTile) else ():
                 if run != pending and run[1]:
                     yield made(range(first, end if run[0] else start), *pending)
                     first, pending = start, run
@@ -107,47 +107,44 @@ def pack(buffers: Sequence[Buffer]) -> tuple[list[Buffer], int]:
         placed: list[Buffer] = []
         for buffer in sorted(buffers, key=order):
             offset = 0
-            for start, end in sorted(
-                (b.offset, b.offset + b.size) for b in placed if b.first < buffer.end and buffer.first < b.end
-            ):
+            live = (b for b in placed if b.first < buffer.end and buffer.first < b.end)
+            for start, end in sorted((b.offset, b.offset + b.size) for b in live):
                 if offset + buffer.size <= start:
                     break
                 offset = max(offset, end + -end % ALIGNMENT)
             placed.append(buffer._replace(offset=offset))
-        by_name = {buffer.name: buffer for buffer in placed}
-        attempts.append(
-            ([by_name[buffer.name] for buffer in buffers], max((b.offset + b.size for b in placed), default=0))
-        )
-    return min(attempts, key=lambda attempt: attempt[1])
+        attempts.append(({b.name: b for b in placed}, max((b.offset + b.size for b in placed), default=0)))
+    by_name, size = min(attempts, key=lambda attempt: attempt[1])
+    return [by_name[buffer.name] for buffer in buffers], size
 
 
 def _lay_out(plan: Plan, counts: Mapping[str, int], copies: int, workers: int, tile: int) -> Arena:
     edges = counts[EDGE]
     buffers: dict[str, Buffer] = {}
     done, carries = 0, 2 * (edges > tile)
-    for step in plan.steps:
-        done += len(launches_of(step))
-        if isinstance(step, Allocate):
+    for command in plan.commands:
+        done += len(launches_of(command))
+        if isinstance(command, Allocate):
             rows = {
-                "index": counts.get(step.index, 0),
-                "part": counts.get(step.index, 0) * copies,
+                "index": counts.get(command.index, 0),
+                "copy": counts.get(command.index, 0) * copies,
                 "worker": workers,
-                "tile": min(edges, tile + OVERHANG * plan.walks),
-                "cut": cut_count(edges, min(tile, edges)) + carries,
+                "tile": min(edges, tile + OVERHANG * plan.has_graph),
+                "piece": extra_piece_count(edges, min(tile, edges)) + carries,
                 "carry": carries,
             }
-            buffers[step.name] = Buffer(step.name, rows[step.rows] * step.row_bytes, done, done)
-        elif isinstance(step, Free):
-            buffers[step.name] = buffers[step.name]._replace(end=done)
+            buffers[command.name] = Buffer(command.name, rows[command.rows] * command.row_bytes, done, done)
+        elif isinstance(command, Free):
+            buffers[command.name] = buffers[command.name]._replace(end=done)
     placed, size = pack(list(buffers.values()))
     return Arena(plan, tuple(placed), size + -size % 16, counts, copies, workers, tile)
 
 
-def _parts_to_try(plan: Plan, counts: Mapping[str, int]) -> list[int]:
+def _copies_to_try(plan: Plan, counts: Mapping[str, int]) -> list[int]:
     """How many private copies scattered outputs could have, from best to worst."""
-    copy = sum(buffer.row_bytes * counts[buffer.index] for buffer in plan.buffers if buffer.rows == "part")
-    affordable = int(_PARTS_SHARE * plan.edge_bytes * counts[EDGE]) // copy if copy else 1
-    most = max(1, min(plan.most_copies, affordable, counts[EDGE] // _EDGES_PER_PART))
+    copy = sum(buffer.row_bytes * counts[buffer.index] for buffer in plan.buffers if buffer.rows == "copy")
+    affordable = int(_COPIES_SHARE * plan.edge_bytes * counts[EDGE]) // copy if copy else 1
+    most = max(1, min(plan.most_copies, affordable, counts[EDGE] // _EDGES_PER_COPY))
     return [1 << power for power in reversed(range(most.bit_length()))]
 
 
@@ -156,12 +153,12 @@ def fit(
 ) -> Arena:
     """The fastest layout within `limit` bytes. `plan_for(True)` is the unpacked Plan, with no node-sized buffers.
 
-    A limit that is not `strict` gives way if nothing fits it.
+    A limit that is not `strict` is exceeded if nothing fits it.
     The Plan, the copies and the tile decide the bits, so they are chosen with no regard to `threads`.
     """
-    counts, unit = {**counts, SHARED: 1}, CUT if plan_for(False).walks else 1
+    counts, unit = {**counts, SHARED: 1}, PIECE_LENGTH if plan_for(False).has_graph else 1
     whole = -(-min(counts[EDGE], plan_for(False).longest_tile or counts[EDGE]) // unit) * unit
-    wanted_copies = _parts_to_try(plan_for(False), counts)[0]
+    wanted_copies = _copies_to_try(plan_for(False), counts)[0]
     if limit is None:
         return _lay_out(plan_for(False), counts, wanted_copies, threads, whole)
     least = []
@@ -169,7 +166,7 @@ def fit(
         plan = plan_for(unpacked)
         per_worker = sum(buffer.row_bytes for buffer in plan.buffers if buffer.rows == "worker")
         workers = max(1, min(_MOST_WORKERS, int(share * limit) // per_worker)) if per_worker else _MOST_WORKERS
-        for copies in _parts_to_try(plan, counts):
+        for copies in _copies_to_try(plan, counts):
             tiles = range(min(shortest or unit, whole), whole + 1, unit)
             arena = _longest_tile(partial(_lay_out, plan, counts, copies, workers), tiles, limit)
             if arena.size > limit:
@@ -180,7 +177,7 @@ def fit(
                 arena = fewer if fewer.size <= arena.size else replace(arena, workers=threads)
             return replace(arena, unpacked=unpacked, wanted_copies=wanted_copies)
     if not strict:
-        # Only a product that mixes channels at its nodes, or 16-bit results, can need this much. Nobody asked to fail.
+        # Mixing channels at nodes, or 16-bit results, can need more than the default limit, which the user did not set.
         return fit(plan_for, counts, min(least) + limit, threads)
     raise LimitError(limit, min(least))
 

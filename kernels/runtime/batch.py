@@ -1,4 +1,4 @@
-"""Runs an Operation, or the sort of a graph's edges, on a framework's raw buffers."""
+"""Runs what a framework's operators ask for, on its raw buffers and over its batch axes."""
 
 from __future__ import annotations
 
@@ -18,8 +18,8 @@ from ..memo import CALLS
 from ..schedule.storage import partial_name
 from ..tuning import Tuning
 from .arena import LimitError
-from .cache import hub_indices, lay_out
 from .call import Call, Scratch
+from .layout import hub_indices, lay_out
 from .protocols import Allocator, Queue, Runtime, View
 
 
@@ -47,10 +47,10 @@ class Batch:
         runtime: Runtime,
         dtype: str,
         values: Sequence[Layout],
-        walk: Sequence[Layout],
+        csr: Sequence[Layout],
         capturing: bool = False,
     ) -> None:
-        form, shapes = operation.form, ([layout.shape for layout in values], [layout.shape for layout in walk])
+        form, shapes = operation.form, ([layout.shape for layout in values], [layout.shape for layout in csr])
         operation.check(*shapes)
         self.shapes: list[tuple[int, ...]] = operation.result_shapes(*shapes)
         self.nbytes = 2048
@@ -66,16 +66,16 @@ class Batch:
         strides = {name: layout.strides[-2] for name, layout in zip(names, layouts, strict=True)}
         self._call = Call(runtime, operation.problem(dtype), counts, strides, operation.settings, capturing)
         self.nbytes += self._call.nbytes
-        places, itemsize = packed_places(operation.owners) | {TYPES: (len(walk) - 1, 0)}, STORED_SIZES[dtype]
+        places, itemsize = packed_places(operation.owners) | {TYPES: (len(csr) - 1, 0)}, STORED_SIZES[dtype]
         lookups = [places[name] for name in self._call.plan.lookups]
-        self._lookups = [(at, 4 * row * walk[at].strides[-2] if row else 0) for at, row in lookups]
+        self._lookups = [(at, 4 * row * csr[at].strides[-2] if row else 0) for at, row in lookups]
         self._steps = [_steps(layout, len(self._batch), itemsize) for layout in layouts]
-        self._steps += [_steps(walk[at], len(self._batch), 4) for at, _ in lookups]
+        self._steps += [_steps(csr[at], len(self._batch), 4) for at, _ in lookups]
         self._result_bytes = [itemsize * math.prod(shape) for shape in self.shapes]
         self._runtime = runtime
 
     def run(
-        self, queue: Queue, values: Sequence[int], walk: Sequence[int], results: Sequence[int], scratch: Scratch | None
+        self, queue: Queue, values: Sequence[int], csr: Sequence[int], results: Sequence[int], scratch: Scratch | None
     ) -> None:
         """All are addresses. With no `scratch`, the workspace manager lends some."""
         for address, size in zip(results, self._result_bytes, strict=True):
@@ -86,7 +86,7 @@ class Batch:
                 self._runtime.expect_writes(address, size)
             return address
 
-        first = [*values, *results, *[walk[at] + offset for at, offset in self._lookups]]
+        first = [*values, *results, *[csr[at] + offset for at, offset in self._lookups]]
         for addresses in _members(first, self._batch, self._steps) if self._batch else (first,):
             self._call.run(queue, addresses, advised)
 
@@ -96,14 +96,14 @@ def batch(
     runtime: Runtime,
     dtype: str,
     values: tuple[Layout, ...],
-    walk: tuple[Layout, ...],
+    csr: tuple[Layout, ...],
     capturing: bool = False,
 ) -> Batch:
     """A Batch, kept for the next call with these layouts."""
-    key = operation, runtime, dtype, values, walk
+    key = operation, runtime, dtype, values, csr
     found: Batch | None = CALLS.get(key)
     if found is None:
-        found = Batch(operation, runtime, dtype, values, walk, capturing)
+        found = Batch(operation, runtime, dtype, values, csr, capturing)
         CALLS.put(key, found, found.nbytes)
     return found
 
@@ -114,10 +114,10 @@ def scratch_bytes(
     workers: int,
     dtype: str,
     values: tuple[tuple[int, ...], ...],
-    walk: tuple[tuple[int, ...], ...],
+    csr: tuple[tuple[int, ...], ...],
 ) -> int:
     """The most scratch for dense arrays of these shapes and any graph, found with no device and no compilation."""
-    shapes, counts = operation.result_shapes(values, walk), operation.counts(values, walk)
+    shapes, counts = operation.result_shapes(values, csr), operation.counts(values, csr)
     if not (counts[EDGE] and math.prod(shapes[0][:-2])):
         return 0
     if _joins(operation):
@@ -131,6 +131,7 @@ def scratch_bytes(
 
 
 def _joins(operation: Operation) -> bool:
+    """Whether batch axes can be taken for more rows."""
     return all(operand.index == EDGE for operand in operation.form.operands)
 
 
@@ -141,13 +142,13 @@ def _steps(layout: Layout, axes: int, itemsize: int) -> list[int]:
 
 def _members(first: Sequence[int], batch: Sequence[int], steps: Sequence[Sequence[int]]) -> Iterator[list[int]]:
     for member in product(*map(range, batch)):
-        yield [start + sum(map(int.__mul__, member, own)) for start, own in zip(first, steps, strict=True)]
+        yield [start + sum(map(int.__mul__, member, step)) for start, step in zip(first, steps, strict=True)]
 
 
 def _joined(
     batch: Sequence[int], rows: int, layouts: Sequence[Layout]
 ) -> tuple[tuple[int, ...], dict[str, int], list[Layout]]:
-    """With no graph, rows are one more batch axis. Join the axes that follow each other, and take the longest."""
+    """With no graph, rows are one more batch axis. Merge the axes that are contiguous; the longest is the rows."""
     axes: list[tuple[int, list[int]]] = []
     for axis, length in enumerate((*batch, rows)):
         strides = [layout.strides[axis] if layout.shape[axis] > 1 else 0 for layout in layouts]
@@ -174,7 +175,7 @@ def sort(
     allocate: Allocator,
     capturing: bool = False,
 ) -> None:
-    """Fill dense arrays of `walk.packed_shapes` from dense `indices` of one `shape`: batch axes, then some edges.
+    """Fill dense arrays of `csr.packed_shapes` from dense `indices` of one `shape`: batch axes, then some edges.
 
     Each index is an address and an item size. `allocate` is asked for `runtime.sort_bytes(edges, len(owners))` at most.
     """

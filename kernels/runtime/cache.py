@@ -1,4 +1,4 @@
-"""The kernel cache: Plans and loaded code in memory, above the disk cache."""
+"""The kernel cache: Plans and loaded code in memory, in front of the disk cache."""
 
 from __future__ import annotations
 
@@ -7,24 +7,21 @@ import pickle
 import threading
 from collections.abc import Mapping
 from dataclasses import replace
-from functools import partial
 
 from ..codegen.planner import make_plan
 from ..dtypes import computing_size
-from ..form.form import EDGE
 from ..form.problem import Problem
-from ..form.settings import DEFAULT_LIMIT, Settings
-from ..ir.kernel import Kernel, flatten
+from ..form.settings import Settings
+from ..ir.kernel import Kernel
 from ..ir.plan import Plan
-from ..ir.tiles import OVERHANG
+from ..ir.statements import flatten
 from ..memo import FORMS_BYTES, Memo, memoized
 from ..schedule.sweeps import fuse
 from ..tuning import Tuning
 from . import disk
-from .arena import Arena, LimitError, fit
-from .protocols import NotCompiledError, Program, Runtime
+from .protocols import LoadedCode, NotCompiledError, Runtime
 
-# A loaded program holds an engine or module beside its code.
+# Loaded code holds an engine or module beside its bytes.
 _LOADED_BYTES = 128 << 10
 
 
@@ -49,38 +46,7 @@ def plan(problem: Problem, tuning: Tuning, unpacked: bool) -> Plan:
     return pickle.loads(stored)  # type: ignore[no-any-return]
 
 
-def lay_out(
-    problem: Problem, tuning: Tuning, counts: Mapping[str, int], settings: Settings, workers: int
-) -> tuple[Problem, Arena]:
-    """The problem, settled for these sizes, and its scratch."""
-    problem = settle(problem, settings, tuning, counts)
-    plan_for, limit = partial(plan, problem, tuning), settings.workspace_limit
-    nodes = max((count for index, count in counts.items() if index != EDGE), default=0)
-    if settings.default_limit and nodes < tuning.packed_nodes:
-        packed = plan_for(False)
-        limit = sum(b.row_bytes * counts.get(b.index, 1) for b in packed.buffers if b.rows == "index")
-        limit += max(DEFAULT_LIMIT, tuning.tile_bytes if packed.longest_tile else 0)
-    try:
-        return problem, fit(plan_for, counts, limit, workers, not settings.default_limit)
-    except LimitError as error:
-        # The minimum that the error states has to do for any graph of this size.
-        if hub_indices(plan_for(False), counts):
-            try:
-                fit(partial(plan, replace(problem, scatters=False), tuning), counts, error.least, workers)
-            except LimitError as with_hubs:
-                raise LimitError(error.limit, with_hubs.least) from None
-        raise
-
-
-def hub_indices(plan: Plan, counts: Mapping[str, int]) -> tuple[str, ...]:
-    """The indices whose long rows call for a Plan that does not scatter.
-
-    Only its owner can cut a long row into pieces. Added to edge by edge, it would lose digits in float32.
-    """
-    return plan.scattered if counts[EDGE] > OVERHANG and plan.dtype != "float64" else ()
-
-
-_programs = Memo[Program](FORMS_BYTES)
+_programs = Memo[LoadedCode](FORMS_BYTES)
 _compiling = threading.Lock()
 
 if hasattr(os, "register_at_fork"):
@@ -90,7 +56,7 @@ if hasattr(os, "register_at_fork"):
     )
 
 
-def program(runtime: Runtime, problem: Problem, unpacked: bool, *, capturing: bool = False) -> Program:
+def program(runtime: Runtime, problem: Problem, unpacked: bool, *, capturing: bool = False) -> LoadedCode:
     """The loaded code. A runtime is one device, so the key holds the device's type and index."""
     key = runtime, problem, unpacked
     if found := _programs.get(key):
@@ -100,10 +66,10 @@ def program(runtime: Runtime, problem: Problem, unpacked: bool, *, capturing: bo
     with _compiling:
         if (found := _programs.get(key)) is None:
             tuning = replace(runtime.tuning, unpacked=unpacked)
-            steps = plan(problem, runtime.tuning, unpacked)
+            its_plan = plan(problem, runtime.tuning, unpacked)
             code = disk.cached(
                 f"code {problem} {tuning} {runtime.compiler()}",
-                lambda: runtime.compile(steps, generate(problem, tuning)[1]),
+                lambda: runtime.compile(its_plan, generate(problem, tuning)[1]),
             )
-            found = _programs.put(key, runtime.load(steps, code), len(code) + _LOADED_BYTES)
+            found = _programs.put(key, runtime.load(its_plan, code), len(code) + _LOADED_BYTES)
         return found

@@ -12,6 +12,7 @@ from ..form.settings import Settings
 from ..ir.tiles import OVERHANG
 from ..lazy import lazy
 from . import cache
+from .layout import hub_indices, lay_out
 from .protocols import Queue, Runtime
 from .workspace import MANAGER
 
@@ -32,17 +33,17 @@ class Call:
         capturing: bool = False,
     ) -> None:
         assert counts[EDGE] > 0
-        problem, arena = cache.lay_out(problem, runtime.tuning, counts, settings, runtime.workers(settings.threads))
+        problem, arena = lay_out(problem, runtime.tuning, counts, settings, runtime.workers(settings.threads))
         self.plan, self.size = arena.plan, arena.size
         self._limit = settings.workspace_limit and max(settings.workspace_limit, arena.size)
         fixed = {f"{name}_stride": stride for name, stride in strides.items()}
-        fixed |= {block.name: block.offset for block in arena.buffers}
+        fixed |= {buffer.name: buffer.offset for buffer in arena.buffers}
         rounds = [one._replace(arguments={**fixed, **one.arguments}) for one in arena.rounds()]
         self._launch = cache.program(runtime, problem, arena.unpacked, capturing=capturing).bind(rounds, arena.workers)
         self._runtime = runtime
         self._arguments = replace(problem, scatters=False), counts, strides, settings
-        watched = cache.hub_indices(self.plan, counts)
-        self._watched = [(self.plan.addresses.index(offsets_name(index)), counts[index]) for index in watched]
+        hubs = hub_indices(self.plan, counts)
+        self._hubs = [(self.plan.addresses.index(offsets_name(index)), counts[index]) for index in hubs]
         self.nbytes = 8192 + 1024 * sum(len(one.launches) for one in rounds)
         """Roughly the host memory that it holds."""
 
@@ -53,7 +54,7 @@ class Call:
     def run(self, queue: Queue, addresses: Sequence[int], scratch: Scratch | None = None) -> None:
         """Takes the addresses of the Plan's inputs, outputs and lookups. With no `scratch`, it leases some."""
         call = self
-        if self._watched and any(self._runtime.longest_row(addresses[at], n) > OVERHANG for at, n in self._watched):
+        if self._hubs and any(self._runtime.longest_row(addresses[at], n) > OVERHANG for at, n in self._hubs):
             call = self._unscattered
         if queue.capturing:
             MANAGER.hold(queue, call)  # Its code may leave the cache, and has to stay loaded for every replay.

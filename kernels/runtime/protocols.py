@@ -1,4 +1,4 @@
-"""What a device has to offer."""
+"""The interface that each back end implements."""
 
 from __future__ import annotations
 
@@ -17,6 +17,10 @@ class View(NamedTuple):
     stride: int
     owner: Any
 
+
+Views = Mapping[str, View]
+Indices = Mapping[str, tuple[View, int]]
+"""Each is contiguous, and comes with its item size."""
 
 Allocator = Callable[[int], View]
 """Returns that many bytes of aligned device memory."""
@@ -67,7 +71,7 @@ class Queue(Protocol):
         """Order later work after a mark."""
 
 
-class Program(Protocol):
+class LoadedCode(Protocol):
     """A Plan's code, loaded on one device."""
 
     def bind(self, rounds: Iterable[Round], workers: int) -> Launcher:
@@ -87,7 +91,7 @@ class Runtime(Protocol):
 
     def compile(self, plan: Plan, kernels: Sequence[Kernel]) -> bytes: ...
 
-    def load(self, plan: Plan, code: bytes) -> Program: ...
+    def load(self, plan: Plan, code: bytes) -> LoadedCode: ...
 
     def workers(self, threads: int | None) -> int: ...
 
@@ -103,12 +107,5 @@ class Runtime(Protocol):
     def load_sort(self, capturing: bool = False) -> object:
         """Make `sort` ready to run."""
 
-    def sort(
-        self,
-        indices: Mapping[str, tuple[View, int]],
-        counts: Mapping[str, int],
-        edges: int,
-        results: Mapping[str, View],
-        scratch: int,
-    ) -> None:
-        """Fill the arrays of `walk.array_lengths` from contiguous indices, each given with its item size."""
+    def sort(self, indices: Indices, counts: Mapping[str, int], edges: int, results: Views, scratch: int) -> None:
+        """Fill the arrays of `csr.array_lengths`."""

@@ -1,8 +1,8 @@
 """The workspace manager: scratch that belongs to one call at a time, and is kept for its queue.
 
-A block is out of the manager's hands while a call sends its launches, so two threads never hold the
+An allocation is out of the manager's hands while a call sends its launches, so two threads never hold the
 same one. The next call on that queue runs after those launches, and can reuse it with no waiting.
-A block goes to another queue, or back to the pool, only after the mark of its last use.
+An allocation goes to another queue, or back to the pool, only after the mark of its last use.
 
 Nothing here has a finaliser or a weak reference's callback that is written in Python, as those swallow Ctrl-C.
 """
@@ -21,7 +21,7 @@ from .arena import ALIGNMENT
 from .protocols import Mark, Queue, View
 
 MOST_QUEUES = 16
-"""Queues of one device that keep idle blocks. One more takes over the block that was used longest ago."""
+"""Queues of one device that keep idle allocations. One more takes over the allocation that was used longest ago."""
 
 _MOST_MARKS = 32
 
@@ -35,12 +35,12 @@ class Stats:
     peak: int
     """The most that has been in use at once, since the last `release`."""
     reserved: int
-    """Held by the manager, in use or not. Blocks are a little larger than the call that first needed them."""
+    """Held by the manager, in use or not. Allocations are a little larger than the call that first needed them."""
     streams: int
-    """Streams, and CPU threads, for which an idle block is kept."""
+    """Streams, and CPU threads, for which an idle allocation is kept."""
 
 
-class Block:
+class Allocation:
     __slots__ = ("__weakref__", "last_use", "leased", "mark", "owner", "size", "view")
 
     def __init__(self, view: View, size: int, owner: object) -> None:
@@ -59,9 +59,9 @@ class _Held:
 
 
 class Shared:
-    """Memory of ours that calls on any queue read, such as a Graph's. When this dies, it outlives their work.
+    """Memory that calls on any queue read, such as a Graph's. The manager keeps it until their work is done.
 
-    A pool would at once lend it again, to any stream with the handle of the one that allocated it.
+    If it were freed as this object dies, a pool would at once reuse it on the stream that allocated it.
     """
 
     def __init__(self, memory: Any) -> None:
@@ -75,7 +75,7 @@ class Shared:
             MANAGER.hold(queue, self.memory)
         elif mark := queue.record():
             if not self._last_uses:
-                MANAGER.inherit(self, queue.key[0], _Held(self.memory, self._last_uses.values()))
+                MANAGER.hold_at_death(self, queue.key[0], _Held(self.memory, self._last_uses.values()))
             self._last_uses[weakref.ref(queue.owner)] = mark
             if len(self._last_uses) > self._most:
                 self._forget_dead_queues()
@@ -86,7 +86,7 @@ class Shared:
         for owner, mark in self._last_uses.copy().items():
             if owner() is None and mark.done():
                 self._last_uses.pop(owner, None)
-        # Room for as many again, or thousands of busy queues would all be asked in every call.
+        # The threshold doubles, or with thousands of busy queues every call would query them all.
         self._most = _MOST_MARKS + 2 * len(self._last_uses)
 
 
@@ -97,75 +97,75 @@ class Manager:
 
     def _start(self) -> None:
         self._lock = threading.Lock()
-        self._idle: defaultdict[tuple[Hashable, ...], list[Block]] = defaultdict(list)
-        # An ordered set for each device, so that a call asks nothing of any other.
+        self._idle: defaultdict[tuple[Hashable, ...], list[Allocation]] = defaultdict(list)
+        # An ordered set for each device, so that a call never queries another device's events.
         self._held: defaultdict[Hashable, dict[_Held, None]] = defaultdict(dict)
         self._captured: list[object] = []
-        # What each living Shared will leave to us, and the keys of those that have died since we last looked.
-        self._legacies: dict[weakref.ref[Shared], tuple[Hashable, _Held]] = {}
+        # What to hold when each Shared dies, and the keys of those that have died and are not yet held.
+        self._held_at_death: dict[weakref.ref[Shared], tuple[Hashable, _Held]] = {}
         self._dead: deque[weakref.ref[Shared]] = deque()
-        # Totals are taken from these, so a block that Ctrl-C loses on the way drops out of them.
-        self._blocks: set[weakref.ref[Block]] = set()
+        # Totals are counted from these weak references, so they stay right if Ctrl-C loses an allocation.
+        self._allocations: set[weakref.ref[Allocation]] = set()
         self._in_use = self._peak = self._uses = 0
 
     def after_fork(self) -> None:
         """A child starts empty. It may not call CUDA, so it never lets go of its parent's events and device memory."""
-        on_devices = [block for blocks in self._idle.values() for block in blocks if block.mark]
-        self._of_parents += [on_devices, self._held, self._captured, self._legacies]
+        on_devices = [one for idle in self._idle.values() for one in idle if one.mark]
+        self._of_parents += [on_devices, self._held, self._captured, self._held_at_death]
         self._start()
 
-    def lease(self, queue: Queue, size: int, limit: int | None) -> Block:
-        """A block of at least `size` bytes. One that has to be allocated is no larger than `limit`."""
-        block = None
+    def lease(self, queue: Queue, size: int, limit: int | None) -> Allocation:
+        """An allocation of at least `size` bytes. A new one is no larger than `limit`."""
+        allocation = None
         if not queue.capturing:
             if self._dead or self._held.get(queue.key[0]):
                 self._collect(queue.key[0])
             with self._lock:
-                own = self._idle.get(queue.key)
-                block = own.pop() if own else self._take_over(queue.key)
-                if block and block.size >= size:
-                    block.leased = size
+                idle = self._idle.get(queue.key)
+                allocation = idle.pop() if idle else self._take_over(queue.key)
+                if allocation and allocation.size >= size:
+                    allocation.leased = size
                     self._in_use += size
                     if self._in_use > self._peak:
                         self._peak = self._in_use
-        if block and block.size >= size:
-            # A key outlives its stream, whose last work may still be running.
-            if block.mark and block.owner() is not queue.owner:
-                queue.wait(block.mark)
-            return block
+        if allocation and allocation.size >= size:
+            # The key may have been a dead stream's, whose last work may still be running.
+            if allocation.mark and allocation.owner() is not queue.owner:
+                queue.wait(allocation.mark)
+            return allocation
         spare = 0
-        if block:
-            self._retire(queue.key[0], block)
-            # Edge counts drift from step to step, so a block that has to grow gets room to spare.
+        if allocation:
+            self._retire(queue.key[0], allocation)
+            # Edge counts drift from step to step, so an allocation that has to grow gets room to spare.
             spare = size // 16 if limit is None else min(size // 16, limit - size)
-        del block
+        del allocation
         return self._allocate(queue, size, size + spare - spare % ALIGNMENT)
 
-    def give_back(self, queue: Queue, block: Block) -> None:
+    def give_back(self, queue: Queue, allocation: Allocation) -> None:
         if queue.capturing:
             with self._lock:
-                self._in_use, block.leased = self._in_use - block.leased, 0
-                self._captured.append(block)
+                self._in_use, allocation.leased = self._in_use - allocation.leased, 0
+                self._captured.append(allocation)
             return
-        block.mark = queue.record()
-        if block.owner() is not queue.owner:
-            block.owner = weakref.ref(queue.owner)
+        allocation.mark = queue.record()
+        if allocation.owner() is not queue.owner:
+            allocation.owner = weakref.ref(queue.owner)
         with self._lock:
-            self._in_use, block.leased = self._in_use - block.leased, 0
-            block.last_use = self._uses = self._uses + 1
-            self._idle[queue.key].append(block)
+            self._in_use, allocation.leased = self._in_use - allocation.leased, 0
+            allocation.last_use = self._uses = self._uses + 1
+            self._idle[queue.key].append(allocation)
 
-    def _take_over(self, key: tuple[Hashable, ...]) -> Block | None:
-        """A dead queue's block whose work is done; else, if the device has many idle ones, the oldest."""
-        for other in [other for other, blocks in self._idle.items() if not blocks]:
+    def _take_over(self, key: tuple[Hashable, ...]) -> Allocation | None:
+        """A dead queue's allocation whose work is done; else, if the device has many idle ones, the oldest."""
+        for other in [other for other, allocations in self._idle.items() if not allocations]:
             del self._idle[other]
-        others = [blocks for other, blocks in self._idle.items() if other[0] == key[0]]
-        spare = [blocks for blocks in others if _abandoned(blocks[0])]
+        others = [allocations for other, allocations in self._idle.items() if other[0] == key[0]]
+        spare = [allocations for allocations in others if _abandoned(allocations[0])]
         if not spare and len(others) < MOST_QUEUES:
             return None
-        return min(spare or others, key=lambda blocks: blocks[0].last_use).pop(0)
+        return min(spare or others, key=lambda allocations: allocations[0].last_use).pop(0)
 
-    def _allocate(self, queue: Queue, size: int, room: int) -> Block:
+    def _allocate(self, queue: Queue, size: int, room: int) -> Allocation:
         if not queue.capturing:
             self._collect(queue.key[0], most=MOST_QUEUES)
         try:
@@ -179,18 +179,18 @@ class Manager:
                 raise MemoryError(
                     f"cannot allocate a workspace of {size} bytes; gpuconv.Options(workspace_limit=...) lowers it"
                 ) from error
-        block = Block(view, room, queue.owner)
+        allocation = Allocation(view, room, queue.owner)
         with self._lock:
-            self._blocks.add(weakref.ref(block, self._blocks.discard))
-            block.leased = size
+            self._allocations.add(weakref.ref(allocation, self._allocations.discard))
+            allocation.leased = size
             self._peak = max(self._peak, self._recount())
-        return block
+        return allocation
 
-    def _living(self) -> list[Block]:
-        return [block for reference in self._blocks.copy() if (block := reference())]
+    def _living(self) -> list[Allocation]:
+        return [allocation for reference in self._allocations.copy() if (allocation := reference())]
 
     def _recount(self) -> int:
-        self._in_use = sum(block.leased for block in self._living())
+        self._in_use = sum(allocation.leased for allocation in self._living())
         return self._in_use
 
     def hold(self, queue: Queue, memory: object) -> None:
@@ -204,37 +204,37 @@ class Manager:
             self._collect(queue.key[0])
             self._held[queue.key[0]][_Held(memory, [mark])] = None
 
-    def inherit(self, shared: Shared, device: Hashable, held: _Held) -> None:
+    def hold_at_death(self, shared: Shared, device: Hashable, held: _Held) -> None:
         """Hold something from the time that `shared` dies.
 
-        We refer to it from now on. Handed over by a finaliser, its events could be part of the same garbage, and the
-        collector would destroy them too.
+        The manager refers to it from now on. If a finaliser handed it over, the garbage collector might already be
+        destroying its events.
         """
-        self._legacies[weakref.ref(shared, self._dead.append)] = device, held
+        self._held_at_death[weakref.ref(shared, self._dead.append)] = device, held
 
-    def _take_legacies(self) -> None:
+    def _hold_for_the_dead(self) -> None:
         with self._lock:
             while self._dead:
-                if legacy := self._legacies.get(self._dead[0]):
-                    device, held = legacy
+                if entry := self._held_at_death.get(self._dead[0]):
+                    device, held = entry
                     self._held[device][held] = None
-                    del self._legacies[self._dead[0]]
+                    del self._held_at_death[self._dead[0]]
                 self._dead.popleft()
 
-    def _retire(self, device: Hashable, block: Block) -> None:
-        self._held[device][_Held(block, [block.mark] if block.mark else [])] = None
+    def _retire(self, device: Hashable, allocation: Allocation) -> None:
+        self._held[device][_Held(allocation, [allocation.mark] if allocation.mark else [])] = None
 
     def _collect(self, device: Hashable, most: int | None = None) -> None:
-        """Let go of what is no longer used. If more than `most` blocks remain, wait for the oldest.
+        """Let go of what is no longer used. If more than `most` allocations remain, wait for the oldest.
 
         Each stays in the set until its work is done, so Ctrl-C in a wait frees nothing early.
         """
-        self._take_legacies()
+        self._hold_for_the_dead()
         waiting = self._held[device]
         pending = waiting.copy()
-        excess = 0 if most is None else sum(isinstance(held.memory, Block) for held in pending) - most
+        excess = 0 if most is None else sum(isinstance(held.memory, Allocation) for held in pending) - most
         for held in pending:
-            if most == 0 or (isinstance(held.memory, Block) and excess > 0):
+            if most == 0 or (isinstance(held.memory, Allocation) and excess > 0):
                 excess -= 1
                 for mark in held.marks:
                     mark.synchronize()
@@ -251,7 +251,7 @@ class Manager:
         self._collect(device, most=0)
 
     def release(self, captured: bool) -> None:
-        self._take_legacies()
+        self._hold_for_the_dead()
         with self._lock:
             devices = {key[0] for key in self._idle} | self._held.copy().keys()
             if captured:
@@ -263,12 +263,12 @@ class Manager:
 
     def stats(self) -> Stats:
         with self._lock:
-            reserved = sum(block.size for block in self._living())
+            reserved = sum(allocation.size for allocation in self._living())
             return Stats(self._recount(), self._peak, reserved, sum(map(bool, self._idle.values())))
 
 
-def _abandoned(block: Block) -> bool:
-    return block.owner() is None and (block.mark is None or block.mark.done())
+def _abandoned(allocation: Allocation) -> bool:
+    return allocation.owner() is None and (allocation.mark is None or allocation.mark.done())
 
 
 MANAGER = Manager()

@@ -1,9 +1,9 @@
-"""Cuts a Form's paths into passes that fit the registers, and passes into groups with one owner."""
+"""Divides a Form's paths into passes that fit the registers, and passes into groups with one owner."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import TypeVar
 
@@ -14,7 +14,7 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class Piece:
+class Subpath:
     """All or part of a path, with its slots in the order in which they are contracted.
 
     The first slot, the pivot, is contracted with the coefficients. If it stays the same over a
@@ -25,7 +25,7 @@ class Piece:
     hoisted: bool
 
 
-Pass = tuple[Piece, ...]
+Pass = tuple[Subpath, ...]
 Combination = tuple[tuple[int, float], ...]
 
 
@@ -52,7 +52,7 @@ class Group:
 
     @property
     def slots(self) -> list[Slot]:
-        return slots_of(piece for pieces in self.passes for piece in pieces)
+        return slots_of(subpath for subpaths in self.passes for subpath in subpaths)
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,6 @@ class Schedule:
     owner: str
     groups: tuple[Group, ...]
     tuning: Tuning
-    itemsize: int
 
     def stationary(self, operand: str) -> bool:
         """Whether the operand's row stays the same over the edges that a row owns."""
@@ -77,47 +76,40 @@ class Schedule:
         return sum(map(self.columns, self.groups))
 
 
-def slots_of(pieces: Iterable[Piece]) -> list[Slot]:
-    return list(dict.fromkeys(slot for piece in pieces for slot in piece.path.slots))
+def slots_of(subpaths: Iterable[Subpath]) -> list[Slot]:
+    return list(dict.fromkeys(slot for subpath in subpaths for slot in subpath.path.slots))
 
 
-def schedule(form: Form, owner: str, tuning: Tuning, itemsize: int) -> Schedule:
-    empty = Schedule(form, owner, (), tuning, itemsize)
+def make_schedule(form: Form, owner: str, tuning: Tuning) -> Schedule:
+    empty = Schedule(form, owner, (), tuning)
 
     def channelled(path: Path) -> list[Slot]:
         return [slot for slot in path.slots if not form[slot.operand].broadcast]
 
-    def exclusive(pieces: Pass) -> list[Slot]:
-        """The outputs that get no partial copies: a copy of a node's is cheap, and one of an edge's is not."""
-        slots = (slot for piece in pieces for slot in channelled(piece.path))
-        return [
-            slot
-            for slot in slots
-            if slot.operand in form.wanted and (tuning.unpacked or form[slot.operand].index == EDGE)
-        ]
+    def exclusive(subpaths: Pass) -> list[Slot]:
+        """The outputs whose passes have to share a warp. Others get a copy for each, which is cheap only for nodes."""
+        slots = (slot for subpath in subpaths for slot in channelled(subpath.path) if slot.operand in form.wanted)
+        return [slot for slot in slots if tuning.unpacked or form[slot.operand].index == EDGE]
 
     families = []
     for paths in _connected(form.paths, channelled):
         # Paths that share a broadcast segment sit together, which shortens the lives of its values.
         paths.sort(key=lambda path: [slot for slot in path.slots if form[slot.operand].broadcast])
-        families.append([part for path in paths for part in _fitting(empty, _ordered(empty, path))])
+        families.append([item for path in paths for item in _fitting(empty, _ordered(empty, path))])
 
-    def grouped(pieces: Sequence[Piece], most: int) -> list[Group]:
-        channels = form.channels(pieces[0].path)
-        passes = _pack(empty, pieces, most)
+    def grouped(subpaths: Sequence[Subpath], most: int) -> list[Group]:
+        channels = form.channels(subpaths[0].path)
+        passes = _pack(empty, subpaths, most)
         owned = _connected(passes, exclusive) if tuning.warps else [passes]
-        return [Group(channels, tuning.lanes(channels, itemsize), tuple(members)) for members in owned]
+        return [Group(channels, tuning.lanes(channels), tuple(members)) for members in owned]
 
-    groups = [grouped(pieces, len(pieces)) for pieces in families]
+    # Shorten the longest passes until a node has enough columns.
+    groups = [grouped(subpaths, len(subpaths)) for subpaths in families]
     while True:
         result = replace(empty, groups=tuple(group for family in groups for group in family))
-        longest = [max(len(pieces) for group in family for pieces in group.passes) for family in groups]
-        if (
-            owner == EDGE
-            or tuning.unpacked
-            or result.total_columns >= tuning.min_columns
-            or max(longest, default=1) == 1
-        ):
+        longest = [max(len(subpaths) for group in family for subpaths in group.passes) for family in groups]
+        enough = result.total_columns >= tuning.min_columns or max(longest, default=1) == 1
+        if enough or owner == EDGE or tuning.unpacked:
             return result
         at = longest.index(max(longest))
         groups[at] = grouped(families[at], longest[at] - 1)
@@ -137,15 +129,15 @@ def _connected(items: Sequence[T], links: Callable[[T], Iterable[Hashable]]) -> 
     for at, item in enumerate(items):
         for link in links(item):
             parent[root(at)] = root(first.setdefault(link, at))
-    parts: dict[int, list[T]] = {}
+    components: dict[int, list[T]] = {}
     for at, item in enumerate(items):
-        parts.setdefault(root(at), []).append(item)
-    return list(parts.values())
+        components.setdefault(root(at), []).append(item)
+    return list(components.values())
 
 
-def _ordered(plan: Schedule, path: Path) -> Piece:
-    """Choose the pivot, then contract the longest slots first: the later a slot, the more it is multiplied."""
-    form = plan.form
+def _ordered(schedule: Schedule, path: Path) -> Subpath:
+    """Choose the pivot, then contract the longest slots first: the later a slot, the more products it enters."""
+    form = schedule.form
     read = form.read_slots(path)
 
     def length(at: int) -> int:
@@ -154,26 +146,26 @@ def _ordered(plan: Schedule, path: Path) -> Piece:
     def hoistable(slot: Slot) -> bool:
         # Hoisting a slot that is both read and wanted would hold two expanded copies of it.
         both = slot in read and slot.operand in form.wanted
-        return plan.tuning.hoist and plan.stationary(slot.operand) and not both
+        return schedule.tuning.hoist and schedule.stationary(slot.operand) and not both
 
     def merit(at: int) -> tuple[bool, bool, bool, int, int]:
         slot = path.slots[at]
-        return not form[slot.operand].broadcast, hoistable(slot), not plan.stationary(slot.operand), length(at), at
+        return not form[slot.operand].broadcast, hoistable(slot), not schedule.stationary(slot.operand), length(at), at
 
     pivot = max(range(len(path.slots)), key=merit)
     order = [pivot, *sorted((at for at in range(len(path.slots)) if at != pivot), key=lambda at: -length(at))]
     coefficients = [(tuple(components[at] for at in order), value) for components, value in path.coefficients]
     coefficients.sort(key=lambda coefficient: coefficient[0][::-1])
     slots = tuple(path.slots[at] for at in order)
-    return Piece(Path(slots, tuple(coefficients), path.label), hoistable(slots[0]))
+    return Subpath(Path(slots, tuple(coefficients), path.label), hoistable(slots[0]))
 
 
 @dataclass(frozen=True)
 class _Demand:
-    """What some pieces need if they share a pass."""
+    """The registers and coefficients that some subpaths need if they share a pass."""
 
-    accumulators: frozenset[Hashable] = field(default_factory=frozenset)
-    others: frozenset[Hashable] = field(default_factory=frozenset)
+    accumulators: frozenset[Hashable] = frozenset()
+    others: frozenset[Hashable] = frozenset()
     coefficients: int = 0
 
     def __or__(self, other: _Demand) -> _Demand:
@@ -189,55 +181,51 @@ class _Demand:
         )
 
 
-def _demand(plan: Schedule, piece: Piece) -> _Demand:
-    path = piece.path
-    read = plan.form.read_slots(path)
+def _demand(schedule: Schedule, subpath: Subpath) -> _Demand:
+    path = subpath.path
+    read = schedule.form.read_slots(path)
     accumulators: set[Hashable] = set()
     others: set[Hashable] = set()
     for at, slot in enumerate(path.slots):
-        wanted = slot.operand in plan.form.wanted
+        wanted = slot.operand in schedule.form.wanted
         used = {components[at] for components, _ in path.coefficients}
-        if at == 0 and piece.hoisted:
+        if at == 0 and subpath.hoisted:
             runs = groupby(path.coefficients, key=lambda coefficient: coefficient[0][1:])
             (accumulators if wanted else others).update((slot, combination(list(run))[0]) for _, run in runs)
             continue
         if wanted:
-            (accumulators if plan.stationary(slot.operand) else others).update((slot, "partial", c) for c in used)
+            (accumulators if schedule.stationary(slot.operand) else others).update((slot, "partial", c) for c in used)
         if slot in read:
             # A pivot's values die with their path, so all pivots share their registers.
             others.update(range(len(used)) if at == 0 else ((slot, c) for c in used))
     return _Demand(frozenset(accumulators), frozenset(others), len(path.coefficients))
 
 
-def _fitting(plan: Schedule, piece: Piece) -> Iterator[Piece]:
-    """Split a path by component into the fewest equal pieces that each fit a pass."""
-    keys = list(dict.fromkeys(components[1:] for components, _ in piece.path.coefficients))
+def _fitting(schedule: Schedule, subpath: Subpath) -> Iterator[Subpath]:
+    """Split a path by component into the fewest equal subpaths that each fit a pass."""
+    keys = list(dict.fromkeys(components[1:] for components, _ in subpath.path.coefficients))
     for count in range(1, len(keys) + 1):
         share = {key: at * count // len(keys) for at, key in enumerate(keys)}
-        pieces = [
-            replace(piece, path=replace(piece.path, coefficients=coefficients))
-            for coefficients in (
-                tuple(c for c in piece.path.coefficients if share[c[0][1:]] == n) for n in range(count)
-            )
-        ]
-        if count == len(keys) or all(_demand(plan, part).fits(plan.tuning) for part in pieces):
-            yield from pieces
+        shares = (tuple(c for c in subpath.path.coefficients if share[c[0][1:]] == n) for n in range(count))
+        subpaths = [replace(subpath, path=replace(subpath.path, coefficients=one)) for one in shares]
+        if count == len(keys) or all(_demand(schedule, item).fits(schedule.tuning) for item in subpaths):
+            yield from subpaths
             return
 
 
-def _pack(plan: Schedule, pieces: Sequence[Piece], most: int) -> list[Pass]:
-    """First fit, among the last few passes, with at most `most` pieces in each and as even as that allows."""
-    most = -(-len(pieces) // -(-len(pieces) // most))
-    passes: list[list[Piece]] = []
+def _pack(schedule: Schedule, subpaths: Sequence[Subpath], most: int) -> list[Pass]:
+    """First fit, among the last few passes, with at most `most` subpaths in each and as even as that allows."""
+    most = -(-len(subpaths) // -(-len(subpaths) // most))
+    passes: list[list[Subpath]] = []
     demands: list[_Demand] = []
-    for piece in pieces:
-        demand = _demand(plan, piece)
+    for subpath in subpaths:
+        demand = _demand(schedule, subpath)
         for at in range(max(0, len(passes) - 8), len(passes)):
-            if len(passes[at]) < most and (demands[at] | demand).fits(plan.tuning):
-                passes[at].append(piece)
+            if len(passes[at]) < most and (demands[at] | demand).fits(schedule.tuning):
+                passes[at].append(subpath)
                 demands[at] |= demand
                 break
         else:
-            passes.append([piece])
+            passes.append([subpath])
             demands.append(demand)
     return [tuple(members) for members in passes]

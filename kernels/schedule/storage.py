@@ -6,15 +6,17 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from ..form.form import EDGE, SHARED, Operand, Segment
-from ..ir.kernel import PART, VECTOR, WORKER, Expr, Name, count_of, op
-from ..ir.plan import Rows
+from ..ir.expressions import Expr, Name, op
+from ..ir.kernel import RUN, WORKER, count_of
+from ..ir.plan import RowKind
+from ..ir.statements import VECTOR
 from ..ir.tiles import POSITION, TILE_BEGIN
 from ..tuning import Tuning
 
 
 @dataclass(frozen=True)
 class Place:
-    """A segment within a row, as strides in elements."""
+    """Where a segment lies within a row: its offset, and the elements between its steps, lanes and components."""
 
     offset: int
     step: int
@@ -39,18 +41,18 @@ class Place:
 class Storage:
     """A buffer of rows. `places[segment]` lists the copies of that segment, whose sum is its value.
 
-    `scratch` says what a workspace buffer has rows for. An `alias` is one row of some other buffer.
+    `scratch` is None for a caller's array. With `alias`, the name points at one row, which stands for every row.
     """
 
     name: str
     index: str
     width: int
     places: tuple[tuple[Place, ...], ...]
-    scratch: Rows | None = None
+    scratch: RowKind | None = None
     alias: bool = False
 
-    def row(self, row: Expr, part: Expr = PART, position: Expr = POSITION) -> Expr:
-        """The element at which a row starts. A tile's rows go by position, except where that is the edge."""
+    def row(self, row: Expr, copy_number: Expr = RUN, position: Expr = POSITION) -> Expr:
+        """The element at which a row starts. In a tile's buffer, rows are numbered by position."""
         if self.alias or self.index == SHARED:
             return 0
         match self.scratch:
@@ -60,8 +62,8 @@ class Storage:
                 row = WORKER
             case "tile":
                 row = op("int32", op("sub", row if self.index == EDGE else position, TILE_BEGIN))
-            case "part":
-                row = op("add", count_of(self.index) * part, row)
+            case "copy":
+                row = op("add", count_of(self.index) * copy_number, row)
         return op("mul", row, self.width)
 
 
@@ -70,22 +72,22 @@ def partial_name(operand: str) -> str:
     return f"by_{operand}"
 
 
-def spans(operand: Operand) -> tuple[Segment, ...]:
-    """The segments as lanes move them: a broadcast row is one run of channels."""
+def lane_segments(operand: Operand) -> tuple[Segment, ...]:
+    """The segments as they are copied. A broadcast operand has no channels, so lanes go along its whole row."""
     return (Segment(operand.width, 1),) if operand.broadcast else operand.segments
 
 
-def given(name: str, operand: Operand, tuning: Tuning, itemsize: int) -> Storage:
+def given(name: str, operand: Operand, tuning: Tuning) -> Storage:
     """The caller's layout."""
     places = []
-    for offset, (channels, components) in zip(operand.offsets, spans(operand), strict=False):
+    for offset, (channels, components) in zip(operand.offsets, lane_segments(operand), strict=False):
         lane, component = (components, 1) if operand.interleaved else (1, channels)
-        places.append((Place(offset, lane * tuning.lanes(channels, itemsize), lane, component),))
+        places.append((Place(offset, lane * tuning.lanes(channels), lane, component),))
     return Storage(name, operand.index, operand.width, tuple(places))
 
 
 def packed(
-    name: str, operand: Operand, copies: Sequence[int], tuning: Tuning, itemsize: int, rows: Rows, runs: bool = False
+    name: str, operand: Operand, copies: Sequence[int], tuning: Tuning, rows: RowKind, runs: bool = False
 ) -> Storage:
     """A workspace layout, [segment, copy, step, component, lane], in which every access is one aligned vector.
 
@@ -93,18 +95,16 @@ def packed(
     """
     places = []
     width = 0
-    for count, (channels, components) in zip(copies, spans(operand), strict=True):
-        lanes = tuning.lanes(channels, itemsize)
+    for count, (channels, components) in zip(copies, lane_segments(operand), strict=True):
+        lanes = tuning.lanes(channels)
         size = channels
         if not operand.broadcast:
             width += -width % lanes
             size = (channels + -channels % lanes) * components
-        vectors = tuple(_runs(components, VECTOR * 4 // itemsize)) if runs else ()
+        vectors = tuple(_runs(components, VECTOR * 4 // tuning.itemsize)) if runs else ()
         places.append(tuple(Place(width + n * size, lanes * components, 1, lanes, vectors) for n in range(count)))
         width += count * size
-    return Storage(
-        name, operand.index, width if operand.broadcast else _pitch(width, tuning, itemsize), (*places,), rows
-    )
+    return Storage(name, operand.index, width if operand.broadcast else _pitch(width, tuning), (*places,), rows)
 
 
 def _runs(components: int, longest: int) -> Iterator[range]:
@@ -114,9 +114,9 @@ def _runs(components: int, longest: int) -> Iterator[range]:
         yield range(start, start := start + length)
 
 
-def in_workspace(storage: Storage, owner: str, tuning: Tuning, itemsize: int) -> Storage:
-    """A workspace buffer with the same places. Rows for edges are kept for one tile of the owner's order."""
-    padded = replace(storage, width=_pitch(storage.width, tuning, itemsize), scratch="index")
+def in_workspace(storage: Storage, owner: str, tuning: Tuning) -> Storage:
+    """A workspace buffer with the same places. RowKind for edges are kept for one tile of the owner's order."""
+    padded = replace(storage, width=_pitch(storage.width, tuning), scratch="index")
     return in_tile(padded, owner) if storage.index == EDGE else padded
 
 
@@ -129,7 +129,7 @@ def in_vectors(name: str, width: int, owner: str) -> Storage:
     return in_tile(Storage(name, EDGE, width + -width % VECTOR, ()), owner)
 
 
-def _pitch(width: int, tuning: Tuning, itemsize: int) -> int:
+def _pitch(width: int, tuning: Tuning) -> int:
     """An odd number of whole cache lines, so that one column of many rows spreads over all cache sets."""
-    line = 32 if tuning.warps else 64 // itemsize
+    line = 32 if tuning.warps else 64 // tuning.itemsize
     return (-(-width // line) | 1) * line

@@ -11,7 +11,6 @@ from typing import NamedTuple
 
 from ..form.form import EDGE, SHARED, Form, partials
 from ..form.problem import Groups
-from ..form.terms import Spline
 from ..tuning import Tuning
 
 
@@ -21,18 +20,18 @@ class Sweep(NamedTuple):
 
 
 def over_edges(form: Form) -> Form:
-    """The Form as sweeps see it."""
-    inner = tuple(definition for definition in form.definitions if form[definition.operand].index == EDGE)
-    outer = [definition for definition in form.definitions if definition not in inner]
-    near = Form(form.operands, form.paths, (), inner).used
-    far = {name for definition in outer for name in definition.uses} - near
-    own = [name for name in form.wanted if name not in far]
-    own += [definition.operand for definition in outer if definition.operand in form.active & near]
-    return Form(form.operands, form.paths, tuple(own), inner)
+    """The Form as sweeps see it: operands that are defined at nodes are given, and wanted in place of their sources."""
+    at_edges = tuple(definition for definition in form.definitions if form[definition.operand].index == EDGE)
+    at_nodes = [definition for definition in form.definitions if definition not in at_edges]
+    seen = Form(form.operands, form.paths, (), at_edges).used
+    through_nodes = {name for definition in at_nodes for name in definition.uses} - seen
+    wanted = [name for name in form.wanted if name not in through_nodes]
+    wanted += [definition.operand for definition in at_nodes if definition.operand in form.active & seen]
+    return Form(form.operands, form.paths, tuple(wanted), at_edges)
 
 
 def fuse(form: Form, counts: Mapping[str, int], tuning: Tuning, itemsize: int, limit: int) -> Groups | None:
-    """Starts with a sweep for each partial, and merges each into the first that it fits with. None: all do.
+    """Starts with a sweep for each partial, and merges each into the first that it fits with. None if all merge.
 
     A merge is refused if the reads and writes of both, which would be alive together, take more than `limit` bytes.
     """
@@ -54,42 +53,42 @@ def _footprint(form: Form, counts: Mapping[str, int], tuning: Tuning, itemsize: 
     return itemsize * given + min(tiles, tuning.tile_bytes)
 
 
-def tabulated(form: Form) -> list[str]:
-    """The operands that the arithmetic makes from a table as it goes: all that no other definition needs stored."""
+def inlined(form: Form) -> list[str]:
+    """The defined operands that the paths' kernel computes as it goes, and that are never stored."""
     needed = {name for definition in form.definitions for name in definition.uses}
-    return [d.operand for d in form.definitions if isinstance(d.terms[0], Spline) and d.operand not in needed]
+    return [name for name, terms in form.definitions if name not in needed and all(term.inlinable for term in terms)]
 
 
 def tile_width(form: Form) -> int:
     """The numbers that a sweep keeps for each edge of a tile, in defined operands and their partials."""
-    stored = set(form.defined) - set(tabulated(form))
+    stored = set(form.defined) - set(inlined(form))
     return sum(form[name].width * ((name in form.read) + (name in form.active)) for name in stored)
 
 
 def sweeps(form: Form, groups: Groups | None, owners: Sequence[str], tuning: Tuning) -> Iterator[Sweep]:
     """`form` is from `over_edges`. `owners` are the indices by which the edges have been sorted."""
     for group in groups or (form.wanted,):
-        yield from _owned(partials(form, group), owners, tuning)
+        yield from _choose_owners(partials(form, group), owners, tuning)
 
 
-def _owned(form: Form, owners: Sequence[str], tuning: Tuning) -> list[Sweep]:
+def _choose_owners(form: Form, owners: Sequence[str], tuning: Tuning) -> list[Sweep]:
     summed = {name: form[name].index for name in form.wanted if form[name].index not in (EDGE, SHARED)}
     written = list(dict.fromkeys(summed.values()))
     if unsorted := [index for index in written if index not in owners]:
         raise ValueError(f"partials are summed by {unsorted}; expected the edges to be sorted by those, not {owners}")
-    # An owner that no operand is read by stands for the edges themselves, where the others have few, long rows.
-    spare = [owner for owner in owners if all(operand.index != owner for operand in form.operands)]
-    own = [name for name in form.wanted if form[name].index == EDGE]
-    if spare and own and summed:
-        # Apart, each sweep can hoist the operand of the long rows.
-        halves = own, [name for name in form.wanted if name not in own]
-        return [sweep for names in halves for sweep in _owned(partials(form, names), owners, tuning)]
-    if spare and own and tuning.warps:
-        return [Sweep(spare[0], form)]
-    # Only the arithmetic can scatter, and atomically only with all its lanes.
-    pinned = {summed[name] for definition in form.definitions for name in definition.uses if name in summed}
-    pinned |= {index for name, index in summed.items() if tuning.atomics and form[name].broadcast}
-    whole = [Sweep(owner, form) for owner in owners or (EDGE,) if pinned <= {owner}]
+    # An owner that indexes no operand has one edge in each row: the contraction's nodes, beside its few species.
+    edge_owners = [owner for owner in owners if all(operand.index != owner for operand in form.operands)]
+    per_edge = [name for name in form.wanted if form[name].index == EDGE]
+    if edge_owners and per_edge and summed:
+        # In two sweeps, each can hoist the operand that belongs to the long rows.
+        halves = per_edge, [name for name in form.wanted if name not in per_edge]
+        return [sweep for names in halves for sweep in _choose_owners(partials(form, names), owners, tuning)]
+    if edge_owners and per_edge and tuning.warps:
+        return [Sweep(edge_owners[0], form)]
+    # These cannot be scattered to: a definition's kernels never scatter, and a sum over lanes is never atomic.
+    must_own = {summed[name] for definition in form.definitions for name in definition.uses if name in summed}
+    must_own |= {index for name, index in summed.items() if tuning.atomics and form[name].broadcast}
+    whole = [Sweep(owner, form) for owner in owners or (EDGE,) if must_own <= {owner}]
     if whole and (tuning.copies or not written):
         return [min(whole, key=_traffic)]
     shares = {index: [name for name in summed if summed[name] == index] for index in written}

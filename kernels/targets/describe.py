@@ -17,6 +17,7 @@ from ..form.problem import Problem
 from ..form.settings import Settings
 from ..runtime import cache
 from ..runtime.arena import Arena
+from ..runtime.layout import lay_out
 from . import tuned
 
 
@@ -39,7 +40,7 @@ def describe(
     """`target` is "cpu" or a CUDA architecture. There has to be at least one edge."""
     constants = tuned.on_target(target).tuning
     workers = (settings.threads or available_cores()) if target == "cpu" else 1
-    problem, arena = cache.lay_out(problem, constants, counts, settings, workers)
+    problem, arena = lay_out(problem, constants, counts, settings, workers)
     plan, kernels = cache.generate(problem, replace(constants, unpacked=arena.unpacked))
     if target == "cpu":
         return tuple(KernelReport(k.name, cpu_emit.emit(plan, [k])) for k in kernels), arena

@@ -60,7 +60,7 @@ class TuningWarning(RuntimeWarning):
     """A stored tuning cannot be used."""
 
 
-class Model(NamedTuple):
+class DeviceModel(NamedTuple):
     """A make of device. `kind` is "cpu" or "cuda"."""
 
     kind: str
@@ -79,16 +79,16 @@ class InForce(NamedTuple):
     """A sentence for the user, if a tuning is stored."""
 
 
-def cpu_model(processor: Processor) -> Model:
+def cpu_model(processor: Processor) -> DeviceModel:
     # A virtual machine can hide a processor's widest instructions, and keep its name.
-    return Model("cpu", f"{processor.name}, {8 * processor.tuning.vector_bytes}-bit vectors", processor.tuning)
+    return DeviceModel("cpu", f"{processor.name}, {8 * processor.tuning.vector_bytes}-bit vectors", processor.tuning)
 
 
-def cuda_model(name: str) -> Model:
-    return Model("cuda", name, tuning.CUDA)
+def cuda_model(name: str) -> DeviceModel:
+    return DeviceModel("cuda", name, tuning.CUDA)
 
 
-def model_of(runtime: Runtime) -> Model:
+def model_of(runtime: Runtime) -> DeviceModel:
     return cuda_model(runtime.driver.name()) if isinstance(runtime, CudaRuntime) else cpu_model(host())
 
 
@@ -123,7 +123,7 @@ def on_any_cuda() -> tuple[Tuning, ...]:
 
 
 @cache
-def in_force(model: Model) -> InForce:
+def in_force(model: DeviceModel) -> InForce:
     """Read once, so that all calls of a process have the same bits."""
     if not is_stored(model):
         return InForce(model.defaults)
@@ -142,26 +142,26 @@ def in_force(model: Model) -> InForce:
     return InForce(replace(model.defaults, **content["changes"]), (note,))
 
 
-def is_stored(model: Model) -> bool:
+def is_stored(model: DeviceModel) -> bool:
     try:
         return os.path.lexists(model.path)
     except RuntimeError:  # There is no home folder.
         return False
 
 
-def store(model: Model, changes: Mapping[str, int]) -> None:
+def store(model: DeviceModel, changes: Mapping[str, int]) -> None:
     content = {"format": _FORMAT, "model": model.name, "changes": changes}
     disk.write(model.path, f"{json.dumps(content, indent=1)}\n".encode())
 
 
-def remove(model: Model) -> bool:
+def remove(model: DeviceModel) -> bool:
     """Whether there was one."""
     if found := is_stored(model):
         model.path.unlink()
     return found
 
 
-def check_writable(model: Model) -> None:
+def check_writable(model: DeviceModel) -> None:
     try:
         model.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=model.path.parent).close()

@@ -16,49 +16,33 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Sequence
 from itertools import groupby
-from typing import Protocol
 
 from ...form.form import Coefficient, Slot
-from ...ir.builder import Block
-from ...ir.kernel import Comment, Expr, Let, Name, Op
-from ...schedule.passes import Combination, Pass, Piece, Schedule, combination
-
-Sums = dict[int, Expr]
-
-
-class Memory(Protocol):
-    """How a pass reaches its operands."""
-
-    def load(self, block: Block, slot: Slot, component: int) -> Name: ...
-
-    def store(self, block: Block, slot: Slot, sums: Sums) -> None: ...
-
-    def store_broadcast(self, block: Block, operand: str, sums: Sums) -> None: ...
-
-    def flush(self, block: Block) -> None:
-        """Store what the other stores of this edge have held back."""
+from ...ir.builder import Builder
+from ...ir.expressions import Expr, Name, Op
+from ...ir.statements import Comment
+from ...schedule.passes import Combination, Pass, Subpath, combination
+from .access import GroupMemory, Sums
 
 
 class PassBuilder:
-    """Fills three blocks: `before` the loop over edges, `each` edge, and `after` it."""
+    """Fills three Builders: `before` the loop over edges, `each` edge, and `after` it."""
 
-    def __init__(self, plan: Schedule, memory: Memory) -> None:
-        self.before, self.each, self.after = Block("n"), Block("t"), Block("r")
-        self._plan = plan
-        self._form = plan.form
-        self._memory = memory
-        self._moments: dict[tuple[Slot, Combination], Name] = {}
+    def __init__(self, memory: GroupMemory) -> None:
+        self.before, self.each, self.after = Builder("n"), Builder("t"), Builder("r")
+        self._schedule, self._form, self._memory = memory.schedule, memory.schedule.form, memory
+        self._hoisted_sums: dict[tuple[Slot, Combination], Name] = {}
         self._edge_sums: dict[Slot, Sums] = {}
         self._node_sums: dict[Slot, Sums] = {}
         self._carried: dict[tuple[Slot, int], Name] = {}
 
-    def build(self, pieces: Pass) -> PassBuilder:
+    def build(self, subpaths: Pass) -> PassBuilder:
         form = self._form
-        remaining = Counter(slot for piece in pieces for slot in set(piece.path.slots))
-        for piece in pieces:
-            self.each.statements.append(Comment(piece.path.label))
-            self._sweep(piece, len(piece.path.slots) - 1, piece.path.coefficients, [], False)
-            for slot in dict.fromkeys(piece.path.slots):
+        remaining = Counter(slot for subpath in subpaths for slot in set(subpath.path.slots))
+        for subpath in subpaths:
+            self.each.statements.append(Comment(subpath.path.label))
+            self._horner(subpath, len(subpath.path.slots) - 1, subpath.path.coefficients, [], False)
+            for slot in dict.fromkeys(subpath.path.slots):
                 remaining[slot] -= 1
                 if not remaining[slot] and slot in self._edge_sums and not form[slot.operand].broadcast:
                     self._memory.store(self.each, slot, self._edge_sums.pop(slot))
@@ -75,22 +59,22 @@ class PassBuilder:
             self._memory.store(self.after, slot, sums)
         return self
 
-    def _sweep(
-        self, piece: Piece, level: int, coefficients: Sequence[Coefficient], outer: list[Expr], needed: bool
+    def _horner(
+        self, subpath: Subpath, level: int, coefficients: Sequence[Coefficient], outer: list[Expr], needed: bool
     ) -> Expr | None:
         """Add to the partials of slots 0 to `level`, given the `outer` slots' values.
 
         Returns the contraction of those slots with the coefficients, if it is `needed`.
         """
         if level == 0:
-            return self._pivot(piece, coefficients, outer, needed)
-        slot = piece.path.slots[level]
+            return self._pivot(subpath, coefficients, outer, needed)
+        slot = subpath.path.slots[level]
         wanted = slot.operand in self._form.wanted
-        inner_wanted = any(inner.operand in self._form.wanted for inner in piece.path.slots[:level])
+        inner_wanted = any(inner.operand in self._form.wanted for inner in subpath.path.slots[:level])
         total = None
         for component, subset in groupby(coefficients, key=lambda coefficient: coefficient[0][level]):
             factors = [*outer, self._value(slot, component)] if inner_wanted else []
-            inner = self._sweep(piece, level - 1, list(subset), factors, needed or wanted)
+            inner = self._horner(subpath, level - 1, list(subset), factors, needed or wanted)
             if inner is None:
                 continue
             if wanted:
@@ -99,45 +83,39 @@ class PassBuilder:
                 total = self.each.add_product(total, [inner, self._value(slot, component)])
         return total
 
-    def _pivot(self, piece: Piece, coefficients: Sequence[Coefficient], outer: list[Expr], needed: bool) -> Expr | None:
-        slot = piece.path.slots[0]
+    def _pivot(
+        self, subpath: Subpath, coefficients: Sequence[Coefficient], outer: list[Expr], needed: bool
+    ) -> Expr | None:
+        slot = subpath.path.slots[0]
         terms, negated = combination(coefficients)
-        if slot.operand in self._form.wanted and piece.hoisted:
-            if (slot, terms) not in self._moments:
-                moment = self._moments[slot, terms] = self._accumulator(f"p{len(self._moments)}")
+        if slot.operand in self._form.wanted and subpath.hoisted:
+            if (slot, terms) not in self._hoisted_sums:
+                hoisted = self._hoisted_sums[slot, terms] = self.before.accumulator(f"p{len(self._hoisted_sums)}")
                 for component, value in terms:
-                    self._add(self.after, self._node_sums, slot, component, [moment, value])
-            self.each.increase(
-                self._moments[slot, terms], [*outer[:-1], Op("neg", (outer[-1],)) if negated else outer[-1]]
-            )
+                    self._add(self.after, self._node_sums, slot, component, [hoisted, value])
+            last = Op("neg", (outer[-1],)) if negated else outer[-1]
+            self.each.increase(self._hoisted_sums[slot, terms], [*outer[:-1], last])
         elif slot.operand in self._form.wanted:
             for components, value in coefficients:
                 self._accumulate(slot, components[0], [*outer, value])
-        total = None
+        total, code = None, self.before if subpath.hoisted else self.each
         for component, value in terms if needed else ():
-            total = (self.before if piece.hoisted else self.each).add_product(
-                total, [self._value(slot, component), value]
-            )
+            total = code.add_product(total, [self._value(slot, component), value])
         return Op("neg", (total,)) if negated and total is not None else total
 
     def _value(self, slot: Slot, component: int) -> Name:
-        block = self.before if self._plan.stationary(slot.operand) else self.each
-        return self._memory.load(block, slot, component)
+        code = self.before if self._schedule.stationary(slot.operand) else self.each
+        return self._memory.load(code, slot, component)
 
     def _accumulate(self, slot: Slot, component: int, factors: Sequence[Expr]) -> None:
-        if not self._plan.stationary(slot.operand) or self._form[slot.operand].broadcast:
+        if not self._schedule.stationary(slot.operand) or self._form[slot.operand].broadcast:
             self._add(self.each, self._edge_sums, slot, component, factors)
             return
         if (slot, component) not in self._carried:
-            self._carried[slot, component] = self._accumulator(f"sum_{slot.operand}_{slot.segment}_{component}")
+            self._carried[slot, component] = self.before.accumulator(f"sum_{slot.operand}_{slot.segment}_{component}")
         self.each.increase(self._carried[slot, component], factors)
 
-    def _accumulator(self, text: str) -> Name:
-        name = Name(text, real=True)
-        self.before.statements.append(Let(name, 0.0, mutable=True))
-        return name
-
     @staticmethod
-    def _add(block: Block, sums: dict[Slot, Sums], slot: Slot, component: int, factors: Sequence[Expr]) -> None:
+    def _add(code: Builder, sums: dict[Slot, Sums], slot: Slot, component: int, factors: Sequence[Expr]) -> None:
         totals = sums.setdefault(slot, {})
-        totals[component] = block.add_product(totals.get(component), factors)
+        totals[component] = code.add_product(totals.get(component), factors)

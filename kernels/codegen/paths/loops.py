@@ -1,4 +1,4 @@
-"""The loop nest around the arithmetic: rows, chunks of edges, groups, steps, passes, edges."""
+"""The paths' kernel, a loop nest around their arithmetic: rows, chunks of edges, groups, steps, passes, edges."""
 
 from __future__ import annotations
 
@@ -6,145 +6,127 @@ from collections.abc import Sequence
 
 from ...form.csr import lookup_name
 from ...form.form import EDGE
-from ...ir.kernel import (
-    COLUMN,
-    COLUMN_END,
-    ROW,
-    STEP,
-    TASK,
-    Afresh,
-    Expr,
-    For,
-    If,
-    Kernel,
-    Let,
-    Lookup,
-    Name,
-    Set,
-    Statement,
-    Team,
-    op,
-)
-from ...ir.tiles import BEGIN, END, POSITION, TILE, TILE_BEGIN, on_piece, pieces_of_slot, tile_slots
+from ...ir.expressions import Expr, Lookup, Name, op
+from ...ir.kernel import COLUMN, COLUMN_END, ROW, STEP, TASK, Kernel, Team
+from ...ir.statements import For, If, Let, Rematerialize, Set, Statement
+from ...ir.tasks import grid_stride_over_pieces, tile_tasks
+from ...ir.tiles import BEGIN, END, POSITION, TILE, TILE_BEGIN, on_piece
 from ...schedule.passes import Group, Pass, Schedule, slots_of
+from ..lanes import in_columns, on_lanes
 from . import prefetch
 from .access import GroupMemory, memories
 from .arithmetic import PassBuilder
 from .long_rows import choose_targets
-from .packing import each_step, in_columns, move, move_in, move_out, on_lanes
-from .placement import Placement
+from .packing import move, steps_with_tail
+from .placement import PlacedOperands
 
 FIRST, LAST = Name("first"), Name("last")
 
 
-def contraction(plan: Schedule, placement: Placement) -> Kernel:
-    """The kernel that does a Schedule's arithmetic."""
-    walks = plan.owner != EDGE
-    partials = list(placement.partials.values())
-    body = _on_warps(plan, placement) if plan.tuning.warps else _on_cores(plan, placement)
-    if walks:
-        body = on_piece(plan.owner, [*choose_targets(plan, partials), *body])
-        body = pieces_of_slot(plan.owner, body) if plan.tuning.warps else body
+def paths_kernel(operands: PlacedOperands) -> Kernel:
+    schedule, partials = operands.schedule, list(operands.partials.values())
+    edge_loop = schedule.owner != EDGE
+    body = _on_warps(schedule, operands) if schedule.tuning.warps else _on_cores(schedule, operands)
+    if edge_loop:
+        body = on_piece(schedule.owner, [*choose_targets(schedule, partials), *body])
+        body = grid_stride_over_pieces(schedule.owner, body) if schedule.tuning.warps else body
     else:
         body = [Let(ROW, TILE_BEGIN + TASK), Let(BEGIN, ROW), Let(END, ROW + 1), *body]
-    placed = [*placement.inputs.values(), *partials]
-    writes = {p.direct.name for p in placed if p.staged}
-    writes |= {storage.name for p in partials for storage in (p.sink, p.target, p.cuts) if storage}
-    varying = [p.operand for p in placed if not plan.stationary(p.operand.name)]
+    placed = [*operands.inputs.values(), *partials]
+    varying = [p.operand for p in placed if not schedule.stationary(p.operand.name)]
     streamed = sum(operand.width for operand in varying if operand.index == EDGE)
     gathered = sum(operand.width for operand in varying if operand.index != EDGE)
-    tabulated = sum(2 * plan.form[name].width for name in placement.tables)
+    gathered += sum(one.work for one in operands.inlined.values())
     return Kernel(
-        f"partials_{'_'.join(plan.form.wanted)}",
-        plan.owner if walks else TILE,
-        plan.total_columns,
+        f"partials_{'_'.join(schedule.form.wanted)}",
+        schedule.owner if edge_loop else TILE,
+        schedule.total_columns,
         body,
-        frozenset(writes),
-        work=streamed + gathered + tabulated,
-        walks=walks,
-        scatters=placement.scatters,
-        own_tasks=tile_slots(plan.owner) if walks and plan.tuning.warps else None,
-        team=Team(gathers=gathered + tabulated > streamed, crowded=len(placed) + len(placement.tables) > 7),
+        work=streamed + gathered,
+        edge_loop=edge_loop,
+        scatters=operands.scatters,
+        task_count=tile_tasks(schedule.owner) if edge_loop and schedule.tuning.warps else None,
+        team=Team(gathers=gathered > streamed, many_arrays=len(placed) + len(operands.inlined) > 7),
     )
 
 
-def _varying(plan: Schedule, pieces: Pass) -> list[str]:
+def _varying(schedule: Schedule, subpaths: Pass) -> list[str]:
     """The indices whose rows change from edge to edge."""
-    return sorted({plan.form[slot.operand].index for slot in slots_of(pieces)} - {plan.owner})
+    return sorted({schedule.form[slot.operand].index for slot in slots_of(subpaths)} - {schedule.owner})
 
 
-def _on_warps(plan: Schedule, placement: Placement) -> list[Statement]:
+def _on_warps(schedule: Schedule, operands: PlacedOperands) -> list[Statement]:
     """A warp owns one step of one group, and hides latency by loading early."""
     body = []
     column = 0
-    for group, memory in zip(plan.groups, memories(plan, placement), strict=True):
-        passes = [_warp_pass(plan, placement, group, memory, pieces) for pieces in group.passes]
+    for group, memory in zip(schedule.groups, memories(operands), strict=True):
+        passes = [_warp_pass(memory, subpaths) for subpaths in group.passes]
         body.append(in_columns(column, group.steps, [Let(STEP, COLUMN - column), *passes]))
         column += group.steps
     return body
 
 
-def _warp_pass(plan: Schedule, placement: Placement, group: Group, memory: GroupMemory, pieces: Pass) -> Statement:
-    builder = PassBuilder(plan, memory)
+def _warp_pass(memory: GroupMemory, subpaths: Pass) -> Statement:
+    builder, schedule, operands, group = PassBuilder(memory), memory.schedule, memory.operands, memory.group
     before, each = builder.before.statements, builder.each.statements
-    for index in _varying(plan, pieces):
+    for index in _varying(schedule, subpaths):
         upcoming = Name(f"next_{index}")
-        before.append(Let(upcoming, op("int32", prefetch.row_at(plan, index, BEGIN)), mutable=True))
-        each += [Let(Name(index), upcoming), Set(upcoming, prefetch.row_at(plan, index, POSITION, 1))]
+        before.append(Let(upcoming, op("int32", prefetch.row_at(schedule, index, BEGIN)), mutable=True))
+        each += [Let(Name(index), upcoming), Set(upcoming, prefetch.row_at(schedule, index, POSITION, 1))]
     ahead: Sequence[Statement] = []
-    if plan.owner != EDGE:
-        # Each edge's own numbers come from DRAM, so their loads lead the loop.
-        for piece in pieces:
-            for at, slot in enumerate(piece.path.slots):
-                operand = plan.form[slot.operand]
-                streamed = operand.index == EDGE and not operand.broadcast and operand.name not in placement.tables
-                if streamed and slot in plan.form.read_slots(piece.path):
-                    for components, _ in piece.path.coefficients:
+    if schedule.owner != EDGE:
+        # Per-edge operands come from DRAM, so their loads lead the loop.
+        for subpath in subpaths:
+            for at, slot in enumerate(subpath.path.slots):
+                operand = schedule.form[slot.operand]
+                streamed = operand.index == EDGE and not operand.broadcast and operand.name not in operands.inlined
+                if streamed and slot in schedule.form.read_slots(subpath.path):
+                    for components, _ in subpath.path.coefficients:
                         memory.load(builder.each, slot, components[at])
-        if plan.tuning.prefetch:
-            ahead = prefetch.same_columns(plan, placement, memory, pieces, POSITION).statements
+        if schedule.tuning.prefetch:
+            ahead = prefetch.same_columns(memory, subpaths).statements
     each += ahead[:1]
-    builder.build(pieces)
+    builder.build(subpaths)
     loop = For(POSITION, BEGIN, END, [*each, *ahead[1:]])
-    return on_lanes(group.channels, group.lanes, [Afresh(), *before, loop, *builder.after.statements])
+    return on_lanes(group.channels, group.lanes, [Rematerialize(), *before, loop, *builder.after.statements])
 
 
-def _on_cores(plan: Schedule, placement: Placement) -> list[Statement]:
+def _on_cores(schedule: Schedule, operands: PlacedOperands) -> list[Statement]:
     """A thread owns whole groups, and takes all of them through one chunk of edges at a time."""
-    members = list(zip(plan.groups, memories(plan, placement), strict=True))
-    builders = [[PassBuilder(plan, memory).build(pieces) for pieces in group.passes] for group, memory in members]
-    # A partly filled step after others prefetches nothing.
-    steps = [max(1, group.channels // group.lanes) for group in plan.groups]
-    work = sum(count * len(b.each.statements) for count, own in zip(steps, builders, strict=True) for b in own)
+    members = list(zip(schedule.groups, memories(operands), strict=True))
+    builders = [[PassBuilder(memory).build(subpaths) for subpaths in group.passes] for group, memory in members]
+    # Prefetches are shared out among the full steps, by their number of statements.
+    steps = [max(1, group.channels // group.lanes) for group in schedule.groups]
+    work = sum(count * len(b.each.statements) for count, some in zip(steps, builders, strict=True) for b in some)
 
     # Only a kernel that scatters has too few tasks for many threads, and is given out by column.
-    some_columns = op("lt", COLUMN_END - COLUMN, plan.total_columns)
-    rows = prefetch.WholeRows(plan, placement, Name("all_columns") if placement.scatters else 1)
+    some_columns = op("lt", COLUMN_END - COLUMN, schedule.total_columns)
+    rows = prefetch.WholeRows(operands, Name("all_columns") if operands.scatters else 1)
     chunk: list[Statement] = [Let(LAST, op("min", FIRST + Name("chunk"), END)), *rows.start(FIRST)]
     for column, (group, memory) in enumerate(members):
         passes, plain_passes = [], []
-        for pieces, builder in zip(group.passes, builders[column], strict=True):
+        for subpaths, builder in zip(group.passes, builders[column], strict=True):
             pointers, prefetches, moves = rows.advance(len(builder.each.statements) / work)
             # Branches come first: LLVM would sink arithmetic past one, and run out of registers.
             each = [*pointers, *moves]
-            if placement.scatters:
-                each.append(
-                    If(some_columns, prefetch.same_columns(plan, placement, memory, pieces, POSITION).statements)
-                )
-            rows_here = [Let(Name(i), Lookup(lookup_name(plan.owner, i), POSITION)) for i in _varying(plan, pieces)]
-            if placement.scatters:
-                prefetches = prefetch.spread(prefetches, prefetch.next_step(plan, placement, memory, pieces).statements)
-            passes.append(_pass(builder, [*each, *rows_here, *prefetch.spread(builder.each.statements, prefetches)]))
+            if operands.scatters:
+                each.append(If(some_columns, prefetch.same_columns(memory, subpaths).statements))
+                prefetches = prefetch.interleave(prefetches, prefetch.next_step(memory, subpaths).statements)
+            indices = _varying(schedule, subpaths)
+            rows_here = [Let(Name(index), Lookup(lookup_name(schedule.owner, index), POSITION)) for index in indices]
+            arithmetic = prefetch.interleave(builder.each.statements, prefetches)
+            passes.append(_pass(builder, [*each, *rows_here, *arithmetic]))
             plain_passes.append(_pass(builder, [*rows_here, *builder.each.statements]))
-        chunk.append(in_columns(column, 1, each_step(plan, group.channels, passes, plain_passes)))
+        chunk.append(in_columns(column, 1, steps_with_tail(schedule, group.channels, passes, plain_passes)))
 
-    stages = [_staging(plan, placement, group) for group in plan.groups]
+    longest = schedule.tuning.chunk if rows.streams else schedule.tuning.long_chunk
+    local_moves = [_local_moves(schedule, operands, group) for group in schedule.groups]
     return [
-        *(in_columns(column, 1, stage_in) for column, (stage_in, _) in enumerate(stages)),
+        *(in_columns(column, 1, moves_in) for column, (moves_in, _) in enumerate(local_moves)),
         Let(Name("all_columns"), op("select", some_columns, 0, 1)),
-        Let(Name("chunk"), _even_chunk(END - BEGIN, plan.tuning.chunk if rows.streams else plan.tuning.long_chunk)),
+        Let(Name("chunk"), _even_chunk(END - BEGIN, longest)),
         For(FIRST, BEGIN, END, chunk, step=Name("chunk")),
-        *(in_columns(column, 1, stage_out) for column, (_, stage_out) in enumerate(stages)),
+        *(in_columns(column, 1, moves_out) for column, (_, moves_out) in enumerate(local_moves)),
     ]
 
 
@@ -157,15 +139,14 @@ def _even_chunk(edges: Expr, most: int) -> Expr:
     return op("div", op("sub", op("add", edges, chunks), 1), chunks)
 
 
-def _staging(plan: Schedule, placement: Placement, group: Group) -> tuple[list[Statement], list[Statement]]:
-    """Moves between the caller's layout and the thread's own copy of a row, before and after its edges."""
-    stage_in, stage_out = [], []
+def _local_moves(schedule: Schedule, operands: PlacedOperands, group: Group) -> tuple[list[Statement], list[Statement]]:
+    """Moves between the caller's layout and the thread's local copy of a row, before and after its edges."""
+    moves_in, moves_out = [], []
     for slot in group.slots:
-        if (placed := placement.inputs.get(slot.operand)) and placed.staged:
-            stage_in.append(move_in(plan, placed, slot.segment))
-        if (placed := placement.partials.get(slot.operand)) and placed.staged:
+        if (placed := operands.inputs.get(slot.operand)) and placed.local:
+            moves_in.append(move(schedule, placed, slot.segment, placed.direct, placed.array))
+        if (placed := operands.partials.get(slot.operand)) and placed.local:
             if placed.zeroed:
-                target = placed.direct, placed.direct.places[slot.segment][0]
-                stage_in.append(move(plan, plan.form.segment(slot), target, placed.direct, (), ROW))
-            stage_out.append(move_out(plan, placed, slot.segment))
-    return stage_in, stage_out
+                moves_in.append(move(schedule, placed, slot.segment, placed.direct, None))
+            moves_out.append(move(schedule, placed, slot.segment, placed.target, placed.direct))
+    return moves_in, moves_out

@@ -7,12 +7,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from ...form.form import EDGE, Operand
-from ...ir.plan import Rows
+from ...ir.plan import RowKind
 from ...schedule.passes import Schedule
 from ...schedule.storage import Storage, in_tile, in_vectors, packed, partial_name
-from ..terms.tables import Table
+from ..inlined import Inlined
 
-# One thread copies a whole row.
+Storages = Mapping[str, Storage]
+
+# Broadcast rows of these widths are worth aligning on a GPU, and short enough for one thread to copy.
 _COPIED_WIDTHS = range(3, 65)
 
 
@@ -26,36 +28,36 @@ class Placed:
     zeroed: bool = False
     """Whether `direct` starts as zeros and is only added to."""
     scattered: bool = False
-    cuts: Storage | None = None
-    """Where the later pieces of long rows put what the first piece puts in `sink`."""
+    pieces: Storage | None = None
+    """Where the extra pieces of long rows put what the first piece puts in `sink`."""
 
     @property
-    def staged(self) -> bool:
-        """Whether the kernel itself moves each row between `array` and `direct`."""
+    def local(self) -> bool:
+        """Whether `direct` is a CPU thread's copy of one row, which the kernel itself moves to or from `array`."""
         return self.direct.scratch == "worker"
 
     @property
     def copied(self) -> bool:
         """Whether another kernel moves all rows between them."""
-        return self.direct != self.array and not self.staged
+        return self.direct != self.array and not self.local
 
     @property
     def sink(self) -> Storage:
         """Where the kernel leaves a partial."""
-        return self.array if self.staged else self.direct
+        return self.array if self.local else self.direct
 
     @property
     def target(self) -> Storage:
-        """`sink`, as one task sees it."""
-        return replace(self.sink, name=f"{self.sink.name}_row", alias=True) if self.cuts else self.sink
+        """Where one task leaves it: its row of `sink` or of `pieces`."""
+        return replace(self.sink, name=f"{self.sink.name}_row", alias=True) if self.pieces else self.sink
 
 
 @dataclass(frozen=True)
-class Placement:
+class PlacedOperands:
+    schedule: Schedule
     inputs: dict[str, Placed]
     partials: dict[str, Placed]
-    tables: Mapping[str, Table]
-    """The operands that the arithmetic makes from a table as it goes."""
+    inlined: Mapping[str, Inlined]
 
     @property
     def scatters(self) -> bool:
@@ -63,75 +65,62 @@ class Placement:
 
 
 def place(
-    plan: Schedule,
-    values: Mapping[str, Storage],
-    partials: Mapping[str, Storage],
-    tables: Mapping[str, Table],
-    tag: str,
-) -> Placement:
+    schedule: Schedule, values: Storages, partials: Storages, inlined: Mapping[str, Inlined], tag: str
+) -> PlacedOperands:
     """`values` and `partials` are where the operands are to be found and left. `tag` tells Schedules apart."""
-    form = plan.form
-    inputs = {name: _input(plan, form[name], values[name], tag) for name in form.inputs if name not in tables}
-    operands = {name: tables[name].slopes if name in tables else form[name] for name in form.wanted}
-    outputs = {
-        name: _with_cuts(plan, _partial(plan, operand, partials[name], tag), tag) for name, operand in operands.items()
-    }
-    return Placement(inputs, outputs, tables)
+    form = schedule.form
+    inputs = {name: _input(schedule, form[name], values[name], tag) for name in form.inputs if name not in inlined}
+    operands = {name: inlined[name].by_sources if name in inlined else form[name] for name in form.wanted}
+    outputs = {name: _partial(schedule, operand, partials[name], tag) for name, operand in operands.items()}
+    for name in filter(schedule.stationary, operands):
+        pieces = replace(outputs[name].sink, name=f"{partial_name(name)}_pieces{tag}", scratch="piece")
+        outputs[name] = replace(outputs[name], pieces=pieces)
+    return PlacedOperands(schedule, inputs, outputs, inlined)
 
 
-def _users(plan: Schedule, operand: Operand) -> list[int]:
+def _users(schedule: Schedule, operand: Operand) -> list[int]:
     """How many groups use each segment."""
-    users = Counter(slot.segment for group in plan.groups for slot in group.slots if slot.operand == operand.name)
+    users = Counter(slot.segment for group in schedule.groups for slot in group.slots if slot.operand == operand.name)
     return [users[segment] for segment in range(len(operand.segments))]
 
 
-def _input(plan: Schedule, operand: Operand, array: Storage, tag: str) -> Placed:
-    copies = [min(users, 1) for users in _users(plan, operand)]
-    direct, may_copy = array, plan.tuning.warps and not plan.tuning.unpacked and not array.scratch
-    if operand.strided and operand.index == plan.owner:
-        if not plan.tuning.warps:
-            direct = packed(f"{operand.name}_stage{tag}", operand, copies, plan.tuning, plan.itemsize, "worker")
-    elif operand.strided and operand.index != EDGE and not plan.tuning.unpacked:
+def _input(schedule: Schedule, operand: Operand, array: Storage, tag: str) -> Placed:
+    copies = [min(users, 1) for users in _users(schedule, operand)]
+    direct, may_copy = array, schedule.tuning.warps and not schedule.tuning.unpacked and not array.scratch
+    if operand.strided and operand.index == schedule.owner:
+        if not schedule.tuning.warps:
+            direct = packed(f"{operand.name}_local{tag}", operand, copies, schedule.tuning, "worker")
+    elif operand.strided and operand.index != EDGE and not schedule.tuning.unpacked:
         # Each row is read once for every edge that uses it, so it pays to rearrange it first.
         name = f"{operand.name}_packed{tag}"
-        direct = packed(name, operand, copies, plan.tuning, plan.itemsize, "index", runs=plan.tuning.warps)
-    elif operand.broadcast and operand.index == EDGE != plan.owner and operand.width in _COPIED_WIDTHS and may_copy:
-        # Every warp of a node reads these rows. The caller's need not be aligned, and would take a load a number.
-        direct = in_vectors(f"{operand.name}_packed{tag}", operand.width, plan.owner)
+        direct = packed(name, operand, copies, schedule.tuning, "index", runs=schedule.tuning.warps)
+    elif operand.broadcast and operand.index == EDGE != schedule.owner and operand.width in _COPIED_WIDTHS and may_copy:
+        # Every warp of a node reads these rows. The caller's may be unaligned, and so allow no vector loads.
+        direct = in_vectors(f"{operand.name}_packed{tag}", operand.width, schedule.owner)
     return Placed(operand, array, direct)
 
 
-def _partial(plan: Schedule, operand: Operand, array: Storage, tag: str) -> Placed:
-    scattered = operand.index not in (EDGE, plan.owner)
-    stationary = plan.stationary(operand.name)
-    rows: Rows = "part" if scattered else "index"
+def _partial(schedule: Schedule, operand: Operand, array: Storage, tag: str) -> Placed:
+    scattered = operand.index not in (EDGE, schedule.owner)
+    stationary = schedule.stationary(operand.name)
+    rows: RowKind = "copy" if scattered else "index"
 
-    def through(suffix: str, copies: list[int], rows: Rows, zeroed: bool) -> Placed:
-        direct = packed(
-            f"{partial_name(operand.name)}_{suffix}{tag}", operand, copies, plan.tuning, plan.itemsize, rows
-        )
+    def through(suffix: str, copies: list[int], rows: RowKind, zeroed: bool) -> Placed:
+        direct = packed(f"{partial_name(operand.name)}_{suffix}{tag}", operand, copies, schedule.tuning, rows)
         if operand.index == EDGE and rows != "worker":
-            direct = in_tile(direct, plan.owner)
+            direct = in_tile(direct, schedule.owner)
         return Placed(operand, array, direct, zeroed, scattered)
 
     if operand.broadcast:
-        writers = (group for group in plan.groups if any(slot.operand == operand.name for slot in group.slots))
-        return through("copies", [sum(map(plan.columns, writers))], rows, operand.index != EDGE)
-    users = _users(plan, operand)
-    if scattered and plan.tuning.atomics:
-        if plan.tuning.unpacked or not operand.strided:
+        writers = (group for group in schedule.groups if any(slot.operand == operand.name for slot in group.slots))
+        return through("copies", [sum(map(schedule.columns, writers))], rows, operand.index != EDGE)
+    users = _users(schedule, operand)
+    if scattered and schedule.tuning.atomics:
+        if schedule.tuning.unpacked or not operand.strided:
             return Placed(operand, array, array, True, True)
         return through("sums", [min(count, 1) for count in users], "index", True)
-    if (scattered and not plan.tuning.unpacked) or max(users, default=0) > 1:
+    if (scattered and not schedule.tuning.unpacked) or max(users, default=0) > 1:
         return through("copies", users, rows, scattered)
-    if not plan.tuning.warps and (stationary or (operand.strided and operand.index == plan.owner)):
-        return through("stage", users, "worker", stationary)
+    if not schedule.tuning.warps and (stationary or (operand.strided and operand.index == schedule.owner)):
+        return through("local", users, "worker", stationary)
     return Placed(operand, array, array, scattered, scattered)
-
-
-def _with_cuts(plan: Schedule, placed: Placed, tag: str) -> Placed:
-    if not plan.stationary(placed.operand.name):
-        return placed
-    return replace(
-        placed, cuts=replace(placed.sink, name=f"{partial_name(placed.operand.name)}_cuts{tag}", scratch="cut")
-    )

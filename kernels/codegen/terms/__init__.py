@@ -1,1 +1,15 @@
-"""The kernels of the terms that define one operand by others."""
+"""The kernels of the terms that define one operand by others: a Generator for each kind in `form/terms`."""
+
+from typing import Any
+
+from ...form.terms import Mix, Spline, Spread, Term
+from .base import Generator
+from .mix import MixGenerator
+from .spline import SplineGenerator
+from .spread import SpreadGenerator
+
+GENERATORS: dict[type[Term], type[Generator[Any]]] = {
+    Mix: MixGenerator,
+    Spread: SpreadGenerator,
+    Spline: SplineGenerator,
+}

@@ -1,4 +1,4 @@
-"""Products with a shared matrix on a GPU, tiled through shared memory.
+"""Matrix products with a shared operand on a GPU, tiled through shared memory.
 
 All three partials of a Mix are C[m, n] = the sum over k of A[m, k] * B[k, n], for some choice of axes. A block of 128
 threads makes 64 x 128 or 128 x 64 numbers of C, each thread 8 x 8 in registers. It goes along k in steps of 8, copying
@@ -15,55 +15,40 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from ...form.form import EDGE
-from ...ir.builder import Block
-from ...ir.kernel import (
-    SHARED_MEMORY,
-    TASK,
-    THREAD,
-    VECTOR,
-    Afresh,
-    Barrier,
-    Expr,
-    For,
-    If,
-    Lanes,
-    Let,
-    Load,
-    Name,
-    Set,
-    Statement,
-    Store,
-    Symbolic,
-    Team,
-    op,
-)
-from .matmul import Product
-from .rowwise import HIGH, JOB, LOW, Array, Domain, Job, add_compensated
+from ...form.terms.mix import LEFT, MATRIX
+from ...ir.builder import Builder
+from ...ir.expressions import Expr, Name, Symbolic, op
+from ...ir.kernel import SHARED_MEMORY, TASK, THREAD, Team
+from ...ir.statements import VECTOR, Barrier, For, If, Lanes, Let, Load, Rematerialize, Set, Statement, Store
+from ..compensated import add_compensated
+from ..rowwise import HIGH, LOCAL_COLUMN, LOW, Domain, StoredSpan, Subkernel
+from .matmul import Matmul
 
 ROWS = 128
-"""Of one task."""
+"""The rows of one task."""
 
-_THREADS, _OWN, _DEPTH = 128, 8, 8
+_THREADS, _PER_THREAD, _DEPTH = 128, 8, 8
 _APART = _THREADS // _DEPTH
 """How many threads load one k of a panel."""
-# With this much after each k, threads that store different ones meet different banks.
+# Padding after each k of a panel, so that threads that store different k do not collide in a bank.
 _PADDING = VECTOR
 _STEP_REALS = _DEPTH * (128 + 64 + 2 * _PADDING)
-# A sum over rows stays in registers for this many, which bounds its rounding error.
+# A sum stays in registers over this many rows, which bounds its rounding error.
 _ROWS_PER_SUM = 256
 
 TEAM = Team(_THREADS, 2 * _STEP_REALS)
 
 
 class _Axis(NamedTuple):
-    """One of a matrix's two."""
+    """One axis of a matrix in global memory."""
 
     length: Expr
     element: Callable[[Expr], Expr]
-    """What a place along it adds to the address."""
+    """What a place along it adds to the address, in elements."""
     stride: int | None = None
     """Between all neighbouring places, if there is one."""
     rows: bool = False
+    """Whether it runs over the task's rows."""
 
 
 class _Matrix(NamedTuple):
@@ -72,7 +57,7 @@ class _Matrix(NamedTuple):
     second: _Axis
 
     @property
-    def turned(self) -> _Matrix:
+    def transposed(self) -> _Matrix:
         return _Matrix(self.buffer, self.second, self.first)
 
 
@@ -86,54 +71,53 @@ class _Side(NamedTuple):
     thread: Name
     """Which of the `length // 8` threads along this side."""
 
-    def own(self, number: int) -> int:
+    def distance(self, number: int) -> int:
         """How far one of a thread's places is from its first."""
         vector, within = divmod(number, VECTOR)
         return _APART * number if self.length == 128 else 8 * vector + _APART * within
 
 
-def jobs(domain: Domain, products: Sequence[Product], at: int, add: bool, width: int) -> Iterator[Job]:
-    """The partial by span `at`. That by the matrix is added to the task's slice, whose sums are `width` long."""
-    first_row, last_row = (Name("first_row"), Name("last_row")) if at == 1 else (LOW, HIGH)
+def partial(domain: Domain, matmuls: Sequence[Matmul], at: int, add: bool, width: int) -> Iterator[Subkernel]:
+    """The partial by span `at`. The matrix's is added to the task's slice, of `width` sums."""
+    first_row, last_row = (Name("first_row"), Name("last_row")) if at == MATRIX else (LOW, HIGH)
     triples = []
-    for product in products:
-        left, right = (_by_rows(domain, a, product.components, first_row, last_row) for a in product[:3:2])
-        span = product.matrix.span
-        rows, columns = _plain(span.channels, span.channel_stride, span.offset), _plain(product.right.span.channels, 1)
-        matrix = _Matrix(product.matrix.storage.name, rows, columns)
+    for matmul in matmuls:
+        left, right = (_by_rows(domain, a, matmul.components, first_row, last_row) for a in (matmul.left, matmul.right))
+        span = matmul.matrix.span
+        rows, columns = _plain(span.channels, span.channel_stride, span.offset), _plain(matmul.right.span.channels, 1)
+        matrix = _Matrix(matmul.matrix.storage.name, rows, columns)
         # C by (m, n), A by (m, k) and B by (n, k).
-        triples.append([(left, right, matrix), (matrix, left.turned, right.turned), (right, left, matrix.turned)][at])
-    result, components = triples[0][0], products[0].components
-    height = products[0].left.span.channels if at == 1 else ROWS * components
-    breadth = products[0][0 if at == 0 else 2].span.channels  # type: ignore[union-attr]
+        by_matrix = matrix, left.transposed, right.transposed
+        triples.append([(left, right, matrix), by_matrix, (right, left, matrix.transposed)][at])
+    result, components = triples[0][0], matmuls[0].components
+    height = matmuls[0].left.span.channels if at == MATRIX else ROWS * components
+    breadth = (matmuls[0].left if at == LEFT else matmuls[0].right).span.channels
     tall, wide = min((64, 128), (128, 64), key=lambda shape: -(-height // shape[0]) * -(-breadth // shape[1]))
     across = -(-breadth // wide)
 
-    head = Block("o")
-    (band, strip), (down, along) = _divided(head, JOB, across), _divided(head, THREAD, wide // _OWN)
+    head = Builder("o")
+    (band, strip), (down, along) = _divided(head, LOCAL_COLUMN, across), _divided(head, THREAD, wide // _PER_THREAD)
     m = _Side("a", head.integer(op("int32", band * tall)), tall, 0, down)
     n = _Side("b", head.integer(op("int32", strip * wide)), wide, _DEPTH * (tall + _PADDING), along)
-    sums = [[Name(f"sum{i}_{j}", real=True) for j in range(_OWN)] for i in range(_OWN)]
+    sums = [[Name(f"sum{i}_{j}", real=True) for j in range(_PER_THREAD)] for i in range(_PER_THREAD)]
     body: list[Statement] = [Let(total, 0.0, mutable=True) for line in sums for total in line]
-    body += [Lanes(1, None, [Afresh(), *_multiply(a, b, m, n, sums)]) for _, a, b in triples]
+    body += [Lanes(1, None, [Rematerialize(), *_multiply(a, b, m, n, sums)]) for _, a, b in triples]
     for i, line in enumerate(sums):
-        body.append(_store(result, m, n, i, line, add, width if at == 1 else 0))
+        body.append(_store(result, m, n, i, line, add, width if at == MATRIX else 0))
     body = [*head.statements, If(op("lt", m.start, result.first.length), body)]
-    if at == 1:
+    if at == MATRIX:
         start = Name("sum_start")
-        bounds = [
-            Let(first_row, op("int32", start)),
-            Let(last_row, op("int32", op("min", start + _ROWS_PER_SUM, HIGH))),
-        ]
-        body = [For(start, LOW, HIGH, [Afresh(), *bounds, *body], _ROWS_PER_SUM)]
-    yield Job(-(-height // tall) * across, body, sum(product.work for product in products))
+        stop = op("min", start + _ROWS_PER_SUM, HIGH)
+        bounds = Let(first_row, op("int32", start)), Let(last_row, op("int32", stop))
+        body = [For(start, LOW, HIGH, [Rematerialize(), *bounds, *body], _ROWS_PER_SUM)]
+    yield Subkernel(-(-height // tall) * across, body, sum(matmul.work for matmul in matmuls))
 
 
 def _plain(length: int, stride: int, offset: int = 0) -> _Axis:
     return _Axis(length, lambda at: op("mul", at, stride) + offset, stride)
 
 
-def _by_rows(domain: Domain, array: Array, components: int, low: Name, high: Name) -> _Matrix:
+def _by_rows(domain: Domain, array: StoredSpan, components: int, low: Name, high: Name) -> _Matrix:
     """The first axis has each component of each row, and the second the channels."""
     span = array.span
 
@@ -147,9 +131,9 @@ def _by_rows(domain: Domain, array: Array, components: int, low: Name, high: Nam
     return _Matrix(array.storage.name, rows, _plain(span.channels, span.channel_stride))
 
 
-def _divided(block: Block, number: Name, by: int) -> tuple[Name, Name]:
-    quotient = block.integer(op("div", op("int32", number), by))
-    return quotient, block.integer(op("int32", number - quotient * by))
+def _divided(code: Builder, number: Name, by: int) -> tuple[Name, Name]:
+    quotient = code.integer(op("div", op("int32", number), by))
+    return quotient, code.integer(op("int32", number - quotient * by))
 
 
 def _whole(axis: _Axis, run: int) -> bool:
@@ -157,14 +141,14 @@ def _whole(axis: _Axis, run: int) -> bool:
 
 
 def _clamped(axis: _Axis, at: Expr) -> Symbolic:
-    """Past its end, an axis is read at its last place."""
+    """Keeps a read within the axis."""
     return op("min", op("int32", at), op("int32", op("sub", axis.length, 1)))
 
 
 class _Panel:
     """Brings one side's numbers from global to shared memory."""
 
-    def __init__(self, head: Block, matrix: _Matrix, side: _Side) -> None:
+    def __init__(self, head: Builder, matrix: _Matrix, side: _Side) -> None:
         self._matrix, self._side = matrix, side
         # Neighbouring threads go along the axis that is contiguous.
         if matrix.second.stride == 1 or matrix.first.rows:
@@ -182,36 +166,36 @@ class _Panel:
         else:
             self._loads = [(head.integer(axis.element(_clamped(axis, first + d))), 0, None) for d in distances]
 
-    def load(self, block: Block, step: Name) -> list[Expr]:
-        """Past the end of k, zeros."""
-        depth, k = self._matrix.second, block.integer(op("int32", step * _DEPTH + self._k))
+    def load(self, code: Builder, step: Name) -> list[Expr]:
+        """The thread's share of one step of k, from global memory. Past the end of k, zeros."""
+        depth, k = self._matrix.second, code.integer(op("int32", step * _DEPTH + self._k))
         whole = _whole(depth, _DEPTH)
-        at = block.integer(depth.element(k if whole else block.integer(_clamped(depth, k))))
+        at = code.integer(depth.element(k if whole else code.integer(_clamped(depth, k))))
         values: list[Expr] = []
         for number, (start, offset, test) in enumerate(self._loads):
-            pointer, value = block.pointer(self._matrix.buffer, start + at), Name(f"{self._side.name}{number}", True)
+            pointer, value = code.pointer(self._matrix.buffer, start + at), Name(f"{self._side.name}{number}", True)
             loaded = Name(f"{value.text}_loaded", real=True)
             body: list[Statement] = [Load(pointer, 0, ((offset, loaded),)), Set(value, loaded)]
-            block.statements += [Let(value, 0.0, mutable=True), *([If(test, body)] if test else body)]
+            code.statements += [Let(value, 0.0, mutable=True), *([If(test, body)] if test else body)]
             values.append(value if whole else op("select", op("lt", k, depth.length), value, 0.0))
         return values
 
-    def store(self, block: Block, values: Sequence[Expr], half: Name) -> None:
+    def store(self, code: Builder, values: Sequence[Expr], half: Name) -> None:
         side = self._side
         at = op("int32", half + self._k * (side.length + _PADDING) + self._place * VECTOR + side.offset)
         offsets = (j // VECTOR * _APART * VECTOR + j % VECTOR for j in range(len(values)))
-        block.statements.append(Store(block.pointer(SHARED_MEMORY, at), 0, tuple(zip(offsets, values, strict=True))))
+        code.statements.append(Store(code.pointer(SHARED_MEMORY, at), 0, tuple(zip(offsets, values, strict=True))))
 
-    def own(self, block: Block, half: Name, k: int) -> list[Name]:
-        """The thread's eight numbers."""
+    def read(self, code: Builder, half: Name, k: int) -> list[Name]:
+        """The thread's eight numbers for one k, from shared memory."""
         side = self._side
-        pointer = block.pointer(SHARED_MEMORY, op("int32", half + side.thread * VECTOR + side.offset))
+        pointer = code.pointer(SHARED_MEMORY, op("int32", half + side.thread * VECTOR + side.offset))
         start = k * (side.length + _PADDING)
-        return block.load(pointer, 0, [start + j // VECTOR * side.length // 2 + j % VECTOR for j in range(_OWN)])
+        return code.load(pointer, 0, [start + j // VECTOR * side.length // 2 + j % VECTOR for j in range(_PER_THREAD)])
 
 
 def _multiply(a: _Matrix, b: _Matrix, m: _Side, n: _Side, sums: Sequence[Sequence[Name]]) -> list[Statement]:
-    head, each, step = Block("h"), Block("t"), Name("k_step")
+    head, each, step = Builder("h"), Builder("t"), Name("k_step")
     panels = _Panel(head, a, m), _Panel(head, b, n)
     # Steps use two halves of shared memory in turn, and so need only one barrier each.
     half = each.integer(op("int32", (step - op("div", step, 2) * 2) * _STEP_REALS))
@@ -219,7 +203,7 @@ def _multiply(a: _Matrix, b: _Matrix, m: _Side, n: _Side, sums: Sequence[Sequenc
         panel.store(each, values, half)
     each.statements.append(Barrier())
     for k in range(_DEPTH):
-        firsts, seconds = (panel.own(each, half, k) for panel in panels)
+        firsts, seconds = (panel.read(each, half, k) for panel in panels)
         for first, line in zip(firsts, sums, strict=True):
             for second, total in zip(seconds, line, strict=True):
                 each.increase(total, [first, second])
@@ -228,18 +212,18 @@ def _multiply(a: _Matrix, b: _Matrix, m: _Side, n: _Side, sums: Sequence[Sequenc
 
 
 def _store(result: _Matrix, m: _Side, n: _Side, i: int, sums: Sequence[Name], add: bool, slice_width: int) -> Statement:
-    """One line of a thread's sums."""
-    row, column, stride = op("int32", m.thread + m.start + m.own(i)), n.thread + n.start, result.second.stride or 0
-    block = Block(f"s{i}_")
+    """Stores line `i` of a thread's sums, or adds it to the task's slice if that has a width."""
+    row, column, stride = op("int32", m.thread + m.start + m.distance(i)), n.thread + n.start, result.second.stride or 0
+    code = Builder(f"s{i}_")
     at = op("add", result.first.element(row), result.second.element(column))
-    pointer = block.pointer(result.buffer, TASK * (2 * slice_width) + at if slice_width else at)
-    left = block.integer(op("int32", op("sub", result.second.length, column)))
+    pointer = code.pointer(result.buffer, TASK * (2 * slice_width) + at if slice_width else at)
+    left = code.integer(op("int32", op("sub", result.second.length, column)))
     for j, total in enumerate(sums):
-        own, values = Block(f"s{i}_{j}_"), ((n.own(j) * stride, total),)
+        one, values = Builder(f"s{i}_{j}_"), ((n.distance(j) * stride, total),)
         if slice_width:
-            add_compensated(own, pointer, 0, values, slice_width)
+            add_compensated(one, pointer, 0, values, slice_width)
         else:
-            own.statements.append(Store(pointer, 0, values, add))
+            one.statements.append(Store(pointer, 0, values, add))
         whole = _whole(result.second, n.length)
-        block.statements += own.statements if whole else [If(op("lt", n.own(j), left), own.statements)]
-    return If(op("lt", row, result.first.length), block.statements)
+        code.statements += one.statements if whole else [If(op("lt", n.distance(j), left), one.statements)]
+    return If(op("lt", row, result.first.length), code.statements)

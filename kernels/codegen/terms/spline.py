@@ -1,56 +1,164 @@
-"""The jobs of a Table: its basis rows, and its value and slopes where the arithmetic does not make them itself."""
+"""The code of Splines: each edge combines a few neighbouring rows of a table.
+
+A small kernel first writes each edge's *basis* row: the factors on the table's rows that give the operand's value,
+those that give its slope along each scalar that has a partial, and the number of the first of those rows. The paths'
+kernel then combines the rows itself, unless another term needs the operand stored.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+import math
+from collections.abc import Sequence
 
-from ...form.terms import Span
-from ...ir.builder import Block
-from ...ir.kernel import STEP, For, Lanes, Let, Name, Statement, Store, StoreSums, op
-from ...schedule.storage import Storage
-from .rowwise import HIGH, LOW, Array, Domain, Job
-from .tables import Table
-
-_ROW = Name("spline_row")
-
-
-def basis(domain: Domain, table: Table, scalars: Mapping[str, Storage], with_value: bool) -> Iterator[Job]:
-    block = Block("t")
-    values = {name: block.load(_pointer(domain, block, storage), 0, [0])[0] for name, storage in scalars.items()}
-    row = table.basis_row(block, values, with_value)
-    block.statements.append(Store(_pointer(domain, block, table.basis), 1, tuple(enumerate(row))))
-    yield Job(1, [For(_ROW, LOW, HIGH, [Lanes(1, None, block.statements)])], 20 * len(row))
+from ...form.form import EDGE, Operand, Segment
+from ...form.terms import Definition, Span, Spline, basis_polynomials
+from ...form.terms.spline import FIRST_FACTOR, LENGTH, TABLE
+from ...ir.builder import Builder
+from ...ir.expressions import Expr, Lookup, Name, op
+from ...ir.kernel import STEP, Kernel, Team
+from ...ir.statements import Lanes, Store, StoreSums
+from ...schedule.storage import Place, Storage, given, in_vectors
+from ...schedule.sweeps import inlined
+from ..lanes import each_step
+from ..rowwise import TASK_ROW, StoredSpan, Subkernel, each_row
+from .base import Assignment, Assignments, Code, Generator, Rewritten, Scope
+from .spread import addition
 
 
-def value(domain: Domain, table: Table, target: Storage) -> Iterator[Job]:
-    block, (width, lanes) = Block("t"), _shape(domain, table)
-    result = table.combination(block, 0, _ROW, lanes, 0, 1)
-    block.statements.append(Store(_pointer(domain, block, target, lanes), 1, ((0, result),)))
-    yield Job(1, [For(_ROW, LOW, HIGH, [_steps(width, lanes, block)])], 3 * width)
+class SplineGenerator(Generator[Spline]):
+    def begin_sweep(self, scope: Scope, definition: Definition) -> _Table:
+        table = _Table(scope, definition)
+        self.buffers.note([table.basis])
+        return table
+
+    def rewrite(self, scope: Scope, definition: Definition, backward: bool, assignments: Assignments) -> Rewritten:
+        name, table = definition.operand, _Table(scope, definition)
+        stored = name not in inlined(scope.form)
+        if not backward:
+            return [table.basis_kernel()], assignments if stored else []
+        kernels, by_sources = [], scope.partials[name]
+        if stored and assignments:
+            by_sources = self.buffers.scratch(f"{by_sources.name}_slopes", table.by_sources, scope.domain.owner)
+            kernels.append(table.slopes_kernel(by_sources))
+        return kernels, [
+            addition(StoredSpan(scope.partials[scalar], Span(scalar)), StoredSpan(by_sources, Span(name, at)))
+            for at, scalar in enumerate(table.scalars)
+        ]
+
+    def group_key(self, scope: Scope, assignment: Assignment[Spline]) -> None:
+        """The basis row already holds the sum of all terms."""
+
+    def subkernels(self, scope: Scope, group: Sequence[Assignment[Spline]], add: bool) -> Code:
+        storage, span = group[0].target
+        return scope.domain.copy_tasks(), [_Table(scope, scope.form.defined[span.operand]).stored_value(storage, add)]
 
 
-def slopes(domain: Domain, table: Table, partial: Storage, target: Storage) -> Iterator[Job]:
-    outer, block, (width, lanes) = Block("o"), Block("t"), _shape(domain, table)
-    totals = [Name(f"total{n}", real=True) for n in range(len(table.scalars))]
-    (factor,) = block.load(_pointer(domain, block, partial, lanes), 1, [0])
-    for n, total in enumerate(totals):
-        block.increase(total, [table.combination(block, 1 + n, _ROW, lanes, 0, 1), factor])
-    outer.statements += [*(Let(total, 0.0, mutable=True) for total in totals), _steps(width, lanes, block)]
-    pointer = _pointer(domain, outer, target)
-    outer.statements += [StoreSums(pointer, n, (total,), 0) for n, total in enumerate(totals)]
-    yield Job(1, [For(_ROW, LOW, HIGH, [Lanes(lanes, None, outer.statements)])], 3 * width)
+class _Table:
+    """The Splines of one Definition, in one sweep. It is an `Inlined`."""
 
+    def __init__(self, scope: Scope, definition: Definition) -> None:
+        form, domain, self._name = scope.form, scope.domain, definition.operand
+        self._scope, self._terms = scope, [term for term in definition.terms if isinstance(term, Spline)]
+        self._knots, self._width = self._terms[0].knots, form[self._name].width
+        self._places = given(self._name, form[self._name], domain.tuning).places
+        self._lanes = domain.tuning.lanes(self._width)
+        self._flat = Place(0, self._lanes, 1, 0)  # The whole row as one run of channels.
+        self.scalars = tuple(dict.fromkeys(term.spans[at].operand for term, at in form.active_sources(definition)))
+        """Those of the length and the factors that have a partial."""
+        self._first_row_at = (self._knots.degree + 1) * (1 + len(self.scalars))
+        self.basis = in_vectors(f"{self._name}_basis{scope.tag}", self._first_row_at + 1, domain.owner)
+        self.by_sources = Operand(self._name, EDGE, (Segment(1, len(self.scalars)),), broadcast=True)
+        self.work = 2 * self._width
 
-def _shape(domain: Domain, table: Table) -> tuple[int, int]:
-    width = table.terms[0].spans[0].channels
-    return width, domain.lanes(width)
+    def value(self, code: Builder, position: Expr, segment: int, component: int) -> Name:
+        return self._combination(code, position, self._places[segment][0], component, 0)
 
+    def slope(self, code: Builder, position: Expr, segment: int, component: int, source: int) -> Name:
+        return self._combination(code, position, self._places[segment][0], component, 1 + source)
 
-def _pointer(domain: Domain, block: Block, storage: Storage, step: int = 0) -> str:
-    start = domain.start(Array(storage, Span(storage.name)), _ROW)
-    return block.pointer(storage.name, STEP * step + start if step else start)
+    def _combination(self, code: Builder, position: Expr, place: Place, component: int, number: int) -> Name:
+        """The table's rows, times set `number` of the basis row's factors."""
+        table, count = self._terms[0].spans[TABLE], self._knots.degree + 1
+        at = self.basis.row(position, position=position)
+        first = code.integer(Lookup(self.basis.name, op("add", at, self._first_row_at), real=True))
+        pointer = code.pointer(table.operand, STEP * place.step + first * table.channel_stride)
+        factors = code.load(code.pointer(self.basis.name, at), 0, range(number * count, (number + 1) * count))
+        total = None
+        for n, factor in enumerate(factors):
+            row = code.load(pointer, place.lane, [place.at(component) + n * table.channel_stride])
+            total = code.add_product(total, [factor, *row])
+        assert isinstance(total, Name)
+        return total
 
+    def stored_value(self, target: Storage, add: bool) -> Subkernel:
+        code = Builder("t")
+        result = self._combination(code, TASK_ROW, self._flat, 0, 0)
+        code.statements.append(Store(self._pointer(code, target, self._lanes), 1, ((0, result),), add))
+        return Subkernel(1, [each_row(each_step(self._width, self._lanes, code.statements))], 3 * self._width)
 
-def _steps(width: int, lanes: int, block: Block) -> Statement:
-    active = op("sub", width, STEP * lanes) if width % lanes else None
-    return For(STEP, 0, -(-width // lanes), [Lanes(lanes, active, block.statements)])
+    def slopes_kernel(self, target: Storage) -> Kernel:
+        """Computes `by_sources` from the operand's stored partial."""
+        outer, code, domain = Builder("o"), Builder("t"), self._scope.domain
+        totals = [outer.accumulator(f"total{n}") for n in range(len(self.scalars))]
+        (factor,) = code.load(self._pointer(code, self._scope.partials[self._name], self._lanes), 1, [0])
+        for n, total in enumerate(totals):
+            code.increase(total, [self._combination(code, TASK_ROW, self._flat, 0, 1 + n), factor])
+        outer.statements.append(each_step(self._width, self._lanes, code.statements))
+        pointer = self._pointer(outer, target)
+        outer.statements += [StoreSums(pointer, n, (total,), 0) for n, total in enumerate(totals)]
+        subkernel = Subkernel(1, [each_row(Lanes(self._lanes, None, outer.statements))], 3 * self._width)
+        return domain.kernel(f"slopes_{self._name}", domain.copy_tasks(), [subkernel])
+
+    def basis_kernel(self) -> Kernel:
+        code, scope = Builder("t"), self._scope
+        read = sorted({span.operand for term in self._terms for span in term.spans[LENGTH:]} & scope.form.read)
+        row = self._basis_row(code, {n: code.load(self._pointer(code, scope.values[n]), 0, [0])[0] for n in read})
+        code.statements.append(Store(self._pointer(code, self.basis), 1, tuple(enumerate(row))))
+        subkernel = Subkernel(1, [each_row(Lanes(1, None, code.statements))], 20 * len(row))
+        return scope.domain.kernel(f"basis_{self._name}", scope.domain.copy_tasks(Team(1)), [subkernel])
+
+    def _pointer(self, code: Builder, storage: Storage, step: int = 0) -> str:
+        start = self._scope.domain.start(StoredSpan.whole(storage), TASK_ROW)
+        return code.pointer(storage.name, STEP * step + start if step else start)
+
+    def _basis_row(self, code: Builder, values: dict[str, Name]) -> list[Expr]:
+        """`values` holds the scalars that are read."""
+        degree, bounds, intervals = self._knots
+        length = values[self._terms[0].spans[LENGTH].operand]
+        section: list[Expr] = []
+        first = 0
+        for begin, end, count in zip(bounds, bounds[1:], intervals, strict=False):
+            this = [begin, count / (end - begin), float(first), count - 1.0]
+            pairs = zip(section, this, strict=False)
+            section = [code.compute("if_below", length, begin, old, new) for old, new in pairs] or [*this]
+            first += count + degree
+        begin_at, scale, first_row, last_cell = section
+        # Clamped, so that even a NaN or infinite length reads within the table. `gate` then makes it NaN or zero.
+        inside = code.compute("if_below", length, bounds[-1], length, bounds[-1])
+        place = code.compute("mul", code.compute("sub", inside, begin_at), scale)
+        cell = code.compute("if_below", place, last_cell, code.compute("floor", place), last_cell)
+        cell = code.compute("if_below", cell, 0.0, 0.0, cell)
+        t = code.compute("sub", place, cell)
+        unless_nan = code.compute("if_below", length, math.inf, 1.0, math.nan)
+        gate = code.compute("if_below", bounds[-1], length, 0.0, unless_nan)
+        gate = code.compute("if_below", length, bounds[0], math.nan, gate)
+
+        def combined(summands: list[tuple[int, list[Name]]]) -> list[Expr]:
+            totals: list[Expr | None] = [None] * (degree + 1)
+            for order, factors in summands:
+                weight = code.product([gate, *[scale] * order, *factors])
+                for n, coefficients in enumerate(basis_polynomials(degree, order)):
+                    value: Expr = coefficients[-1] if coefficients else 0.0
+                    for coefficient in coefficients[-2::-1]:
+                        value = code.compute("fma", value, t, coefficient)
+                    totals[n] = code.add_product(totals[n], [weight, value])
+            return [0.0 if total is None else total for total in totals]
+
+        def factors(term: Spline, but: int = 0) -> list[Name]:
+            return [values[span.operand] for at, span in enumerate(term.spans) if at >= FIRST_FACTOR and at != but]
+
+        row = combined([(term.order, factors(term)) for term in self._terms if self._name in self._scope.form.read])
+        for scalar in self.scalars:
+            uses = [(term, at) for term in self._terms for at, span in enumerate(term.spans) if span.operand == scalar]
+            row += combined([(term.order + (at == LENGTH), factors(term, at)) for term, at in uses])
+        return [*row, op("add", first_row, cell)]

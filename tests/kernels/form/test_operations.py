@@ -38,29 +38,29 @@ def assert_close(results, expected):
         np.testing.assert_allclose(result, right, rtol=0, atol=1e-12 * np.abs(right).max())
 
 
-def walk_of(device, receivers=CASE.receivers, senders=CASE.senders):
+def csr_of(device, receivers=CASE.receivers, senders=CASE.senders):
     indices = [device.from_host(index) for index in (receivers, senders)]
     *members, edges = senders.shape
-    walk = [device.empty((*members, *shape), np.int32) for shape in packed_shapes((5, 6), edges)]
+    csr = [device.empty((*members, *shape), np.int32) for shape in packed_shapes((5, 6), edges)]
     given, scratch = [(device.address(index), index.itemsize) for index in indices], []
     with device.active() as queue:
         allocate = lambda size: scratch.append(queue.allocate(size)) or scratch[-1]  # noqa: E731
-        batch.sort(device.runtime, OWNERS, (5, 6), senders.shape, given, [*map(device.address, walk)], allocate)
+        batch.sort(device.runtime, OWNERS, (5, 6), senders.shape, given, [*map(device.address, csr)], allocate)
         device.synchronize()
-    return walk
+    return csr
 
 
-def prepared(device, operation, values, walk):
+def prepared(device, operation, values, csr):
     def layouts(arrays):
         return tuple(batch.Layout(a.shape, tuple(stride // a.itemsize for stride in a.strides)) for a in arrays)
 
-    return batch.batch(operation, device.runtime, "float64", layouts(values), layouts(walk))
+    return batch.batch(operation, device.runtime, "float64", layouts(values), layouts(csr))
 
 
-def run(device, operation, values, walk=(), lease=False):
+def run(device, operation, values, csr=(), lease=False):
     values = [device.from_host(value) if isinstance(value, np.ndarray) else value for value in values]
     with device.active() as queue:
-        ready = prepared(device, operation, values, walk)
+        ready = prepared(device, operation, values, csr)
         results = [device.from_host(np.full(shape, np.nan)) for shape in ready.shapes]
         held = []
 
@@ -68,16 +68,16 @@ def run(device, operation, values, walk=(), lease=False):
             held.append(queue.allocate(size))
             return held[-1].address
 
-        addresses = ([*map(device.address, arrays)] for arrays in (values, walk, results))
+        addresses = ([*map(device.address, arrays)] for arrays in (values, csr, results))
         ready.run(queue, *addresses, None if lease else scratch)
         return [device.to_host(result) for result in results]
 
 
-def total(device, calls, arrays, walk=()):
+def total(device, calls, arrays, csr=()):
     """The results that are not zero, in order."""
     totals = {}
     for operation, values, results in calls:
-        for at, result in zip(results, run(device, operation, [arrays[at] for at in values], walk), strict=True):
+        for at, result in zip(results, run(device, operation, [arrays[at] for at in values], csr), strict=True):
             totals[at] = totals.get(at, 0) + result
     return [totals[at] for at in sorted(totals)]
 
@@ -142,27 +142,27 @@ def test_damaged_text_is_refused(name):
 
 
 def test_derivatives_to_the_second_order(device):
-    walk, leaves = walk_of(device), tensors([*VALUES, CASE.dz])
+    csr, leaves = csr_of(device), tensors([*VALUES, CASE.dz])
     z = right_conv(*leaves[:3])
-    assert_close(run(device, FORWARD, VALUES, walk, lease=True), [z])
+    assert_close(run(device, FORWARD, VALUES, csr, lease=True), [z])
 
     tangents = [noise(*value.shape) for value in VALUES]
     _, moved = torch.autograd.functional.jvp(
         lambda x, w: right_conv(x, leaves[1], w), leaves[0:3:2], tensors(tangents[::2])
     )
-    assert_close(total(device, FORWARD.jvp((0, 2)), [*VALUES, *tangents[::2]], walk), [moved])
+    assert_close(total(device, FORWARD.jvp((0, 2)), [*VALUES, *tangents[::2]], csr), [moved])
 
     (backward,) = FORWARD.vjp((0,), (0, 1, 2))
     gradients = torch.autograd.grad(z, leaves[:3], leaves[3], create_graph=True)
-    assert_close(total(device, [backward], [*VALUES, CASE.dz], walk), gradients)
+    assert_close(total(device, [backward], [*VALUES, CASE.dz], csr), gradients)
 
     (only,) = backward.operation.only((1,))
     assert only.values == (0, 2, 3)
-    assert_close(total(device, [only], [*VALUES, CASE.dz], walk), gradients[1:2])
+    assert_close(total(device, [only], [*VALUES, CASE.dz], csr), gradients[1:2])
 
     (second,) = backward.operation.vjp((0, 1, 2), (0, 1, 2, 3))
     expected = torch.autograd.grad(gradients, leaves, tensors(tangents))
-    assert_close(total(device, [second], [*VALUES, CASE.dz, *tangents], walk), expected)
+    assert_close(total(device, [second], [*VALUES, CASE.dz, *tangents], csr), expected)
 
 
 def test_a_derivative_that_is_zero_has_no_terms():
@@ -192,10 +192,10 @@ def test_a_sum_past_the_slot_limits_splits():
 
 def test_a_batch_of_graphs_with_shared_and_strided_values(device):
     cases = [sample(TP, nodes=5, edges=23, senders=6, seed=seed) for seed in range(2)]
-    walk = walk_of(device, *(np.stack([getattr(c, name) for c in cases])[:, None] for name in ("receivers", "senders")))
+    csr = csr_of(device, *(np.stack([getattr(c, name) for c in cases])[:, None] for name in ("receivers", "senders")))
     x = noise(1, 3, *CASE.x.shape)
     wide = device.from_host(np.pad(CASE.w, ((0, 0), (2, 1)))[None, None])
-    (z,) = run(device, FORWARD, [x, CASE.y[None, None], wide[..., 2:-1]], walk)
+    (z,) = run(device, FORWARD, [x, CASE.y[None, None], wide[..., 2:-1]], csr)
     for graph, member in np.ndindex(2, 3):
         case = type(CASE)(TP, cases[graph].senders, cases[graph].receivers, x[0, member], CASE.y, CASE.w, CASE.dz)
         assert_close([z[graph, member]], case.expected()[:1])
@@ -217,20 +217,20 @@ def test_scratch_is_known_from_shapes_alone(device):
     (backward,) = FORWARD.vjp((0,), (0, 1, 2))
     (rows,) = ROWS.vjp((0,), (0, 1, 2))
     runtime = device.runtime
-    for operation, values, walk in (
-        (backward.operation, [*VALUES, CASE.dz], walk_of(device)),
+    for operation, values, csr in (
+        (backward.operation, [*VALUES, CASE.dz], csr_of(device)),
         (rows.operation, [np.empty((40, 1, value.shape[1])) for value in (*VALUES, CASE.dz)], ()),
     ):
-        shapes = (tuple(array.shape for array in arrays) for arrays in (values, walk))
+        shapes = (tuple(array.shape for array in arrays) for arrays in (values, csr))
         with device.active():
-            size = prepared(device, operation, values, walk)._call.size
+            size = prepared(device, operation, values, csr)._call.size
         assert batch.scratch_bytes(operation, runtime.tuning, runtime.workers(None), "float64", *shapes) == size
 
 
 def test_no_edges_or_no_members_is_empty():
     cpu = gpuconv.interop.named_device("cpu")
-    walk = [np.zeros(shape, np.int32) for shape in packed_shapes((5, 6), 0)]
-    ready = prepared(cpu, FORWARD, [CASE.x, CASE.y[:0], CASE.w[:0]], walk)
+    csr = [np.zeros(shape, np.int32) for shape in packed_shapes((5, 6), 0)]
+    ready = prepared(cpu, FORWARD, [CASE.x, CASE.y[:0], CASE.w[:0]], csr)
     assert (ready.empty, ready.shapes) == (True, [CASE.dz.shape])
     assert prepared(cpu, ROWS, [np.empty((0, 1, value.shape[1])) for value in VALUES], ()).empty
 

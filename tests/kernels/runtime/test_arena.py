@@ -6,7 +6,7 @@ import numpy as np
 
 from gpuconv.kernels.ir.kernel import Parameters
 from gpuconv.kernels.ir.plan import Allocate, EachTile, Launch, Plan, launches_of, with_lifetimes
-from gpuconv.kernels.ir.tiles import CUT, OVERHANG, tile_arguments
+from gpuconv.kernels.ir.tiles import OVERHANG, PIECE_LENGTH, tile_arguments
 from gpuconv.kernels.runtime.arena import ALIGNMENT, fit
 
 
@@ -14,7 +14,7 @@ def random_plan(random):
     buffers = [
         Allocate(
             f"b{n}",
-            random.choice(["index", "index", "tile", "cut", "worker", "part"]),
+            random.choice(["index", "index", "tile", "piece", "worker", "copy"]),
             "node",
             int(random.integers(1, 3000)),
         )
@@ -38,7 +38,7 @@ def test_live_buffers_never_overlap_and_little_is_wasted():
         arena = fit(lambda unpacked, plan=plan: plan, {"node": int(random.integers(50, 500)), "edge": 2000}, None, 4)
         blocks = {block.name: block for block in arena.buffers}
         # Lifetimes are worked out afresh, from the launches. All that a loop uses is live throughout it.
-        steps = [{n for launch in launches_of(step) for n in launch.parameters.names} for step in plan.steps]
+        steps = [{n for launch in launches_of(step) for n in launch.parameters.names} for step in plan.commands]
         peak = 0
         for at in range(len(steps)):
             live = [blocks[name] for name in set().union(*steps[: at + 1]) & set().union(*steps[at:]) & blocks.keys()]
@@ -53,7 +53,10 @@ def test_live_buffers_never_overlap_and_little_is_wasted():
 def test_rounds_run_each_launch_once_and_each_loop_for_each_tile():
     for seed in range(50):
         plan = random_plan(np.random.default_rng(seed))
-        tile, edges = (1 + seed % 3) * CUT, [5 * CUT + 3, 12 * CUT, 1, 3 * CUT, 99 * CUT - 1][seed % 5]
+        tile, edges = (
+            (1 + seed % 3) * PIECE_LENGTH,
+            [5 * PIECE_LENGTH + 3, 12 * PIECE_LENGTH, 1, 3 * PIECE_LENGTH, 99 * PIECE_LENGTH - 1][seed % 5],
+        )
         counts = {"node": 10, "edge": edges}
         whole = fit(lambda unpacked, plan=plan: plan, counts, None, 1)
         arena = type(whole)(**vars(whole) | {"tile": tile})
@@ -63,9 +66,9 @@ def test_rounds_run_each_launch_once_and_each_loop_for_each_tile():
                 found += [(number, begin) for number in numbers]
                 moved = {name: values[name] + begin - values["tile_begin"] for name in ("tile_begin", "tile_end")}
                 assert tile_arguments(arena.counts, tile, begin, OVERHANG).items() <= (values | moved).items()
-        assert len(list(arena.rounds())) <= 1 + 5 * sum(isinstance(step, EachTile) for step in plan.steps)
+        assert len(list(arena.rounds())) <= 1 + 5 * sum(isinstance(step, EachTile) for step in plan.commands)
         expected, first = [], 0
-        for step in plan.steps:
+        for step in plan.commands:
             numbers = range(first, first := first + len(launches_of(step)))
             begins = range(0, edges, tile) if isinstance(step, EachTile) else [None]
             expected += [(number, begin) for begin in begins for number in numbers]

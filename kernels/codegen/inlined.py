@@ -1,0 +1,27 @@
+"""What the paths' kernel has to know of a defined operand that it computes as it goes."""
+
+from __future__ import annotations
+
+from typing import Protocol
+
+from ..form.form import Operand
+from ..ir.builder import Builder
+from ..ir.expressions import Expr, Name
+
+
+class Inlined(Protocol):
+    """Neither the operand nor its partial is stored. Its active sources have to be scalars, one for each edge."""
+
+    @property
+    def by_sources(self) -> Operand:
+        """What the kernel writes in place of the operand's partial: the partial by each of those scalars."""
+
+    @property
+    def work(self) -> int:
+        """As in a Kernel, for one edge."""
+
+    def value(self, code: Builder, position: Expr, segment: int, component: int) -> Name:
+        """The channels of STEP, for the edge at a position."""
+
+    def slope(self, code: Builder, position: Expr, segment: int, component: int, source: int) -> Name:
+        """Their derivative by one of the scalars."""

@@ -1,0 +1,91 @@
+"""The interface between the planner and each kind of term."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Generic, NamedTuple, TypeVar
+
+from ...form.form import Form
+from ...form.terms import Definition, Term
+from ...ir.kernel import Kernel
+from ...schedule.storage import Storage
+from ..buffers import Buffers
+from ..inlined import Inlined
+from ..rowwise import Domain, StoredSpan, Subkernel, Tasks
+
+T = TypeVar("T", bound=Term)
+
+
+class Assignment(NamedTuple, Generic[T]):
+    """The partial of a term by span `at` is to be added to that span. `storages` has one for each span."""
+
+    term: T
+    at: int
+    storages: tuple[Storage, ...]
+
+    @property
+    def target(self) -> StoredSpan:
+        return StoredSpan(self.storages[self.at], self.term.spans[self.at])
+
+    @property
+    def size(self) -> int:
+        return self.term.spans[self.at].channels * self.term.components_of(self.at)
+
+    @property
+    def end(self) -> int:
+        return self.term.spans[self.at].end(self.term.components_of(self.at))
+
+
+Assignments = list[Assignment[Any]]
+Code = tuple[Tasks, Iterable[Subkernel]]
+Rewritten = tuple[list[Kernel], Assignments]
+
+
+@dataclass(frozen=True)
+class Scope:
+    """Where Definitions are computed: at all nodes of one index, or in each tile of one sweep."""
+
+    form: Form
+    domain: Domain
+    values: dict[str, Storage]
+    partials: dict[str, Storage]
+    tag: str = ""
+    """Ends the names of a sweep's buffers."""
+    setup: list[Kernel] = field(default_factory=list)
+    """Kernels that have to run once, before the others. A Generator may add to them."""
+
+
+class Generator(ABC, Generic[T]):
+    """Makes the code for one kind of term, in one Plan. Only `subkernels` has no default."""
+
+    def __init__(self, buffers: Buffers) -> None:
+        self.buffers = buffers
+
+    @abstractmethod
+    def subkernels(self, scope: Scope, group: Sequence[Assignment[T]], add: bool) -> Code:
+        """The code that writes the sum of a group to its one target, or adds it there if `add`."""
+
+    def group_key(self, scope: Scope, assignment: Assignment[T]) -> Hashable:
+        """Assignments with equal keys and targets are one group. By default each is alone."""
+        return object()
+
+    def can_sum_over_edges(self, assignment: Assignment[T]) -> bool:
+        """Whether the target may be an operand of the sweep's owner, to which all of a row's edges add."""
+        return False
+
+    def begin_sweep(self, scope: Scope, definition: Definition) -> Inlined | None:
+        """Called first, for each Definition of a sweep. A kind that is `inlinable` says here how it is inlined."""
+        return None
+
+    def rewrite(self, scope: Scope, definition: Definition, backward: bool, assignments: Assignments) -> Rewritten:
+        """Whole kernels that run first, and the assignments that then remain, which may be of any kind.
+
+        It is given those of all kinds in a Definition, and none if the value or the backward pass is not needed.
+        """
+        return [], assignments
+
+
+def kernel_name(definition: Definition, backward: bool) -> str:
+    return f"{'backward' if backward else 'define'}_{definition.operand}"

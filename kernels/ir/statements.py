@@ -1,0 +1,178 @@
+"""The statements of a Kernel: loops, and loads and stores on lanes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+from .expressions import Expr, Name
+
+INTERLEAVED_AT_ONCE = 16
+"""Up to this stride, a Load or Store of all offsets within the stride is cheaper than one of each."""
+
+VECTOR = 4
+"""A GPU thread moves up to this many neighbouring workspace numbers at once, if the first is at a multiple of it."""
+
+
+@dataclass(frozen=True, slots=True)
+class Let:
+    name: Name
+    value: Expr
+    mutable: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Set:
+    name: Name
+    value: Expr
+
+
+@dataclass(frozen=True, slots=True)
+class Pointer:
+    """Names the address of element `at` of a buffer of reals."""
+
+    name: str
+    buffer: str
+    at: Expr
+
+
+@dataclass(frozen=True, slots=True)
+class SelectPointer:
+    """Names a writable buffer that starts at one of two (buffer, element) pairs: the first if `test` holds."""
+
+    name: str
+    test: Expr
+    first: tuple[str, Expr]
+    second: tuple[str, Expr]
+
+
+@dataclass(frozen=True, slots=True)
+class Load:
+    """For each (offset, name): lane n reads pointer[offset + n * stride]. Idle lanes read zero."""
+
+    pointer: str
+    stride: int
+    values: tuple[tuple[int, Name], ...]
+    outline: bool = False
+    """A back end may make this a call to a routine, to compile faster: no other real is live across it."""
+    once: bool = False
+    """Nothing reads these numbers again, so they need not displace others from L1."""
+
+
+@dataclass(frozen=True, slots=True)
+class Store:
+    """For each (offset, value): active lane n writes, or adds to, pointer[offset + n * stride]."""
+
+    pointer: str
+    stride: int
+    values: tuple[tuple[int, Expr], ...]
+    add: bool = False
+    atomic: bool = False
+    outline: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class StoreSums:
+    """Value n, summed over lanes, goes to pointer[offset + n], or is added there if `add` holds.
+
+    There are no more values than a warp has lanes.
+    """
+
+    pointer: str
+    offset: int
+    values: tuple[Expr, ...]
+    add: Expr
+
+
+@dataclass(frozen=True, slots=True)
+class Prefetch:
+    """Asks for pointer[offset + n * stride] in L2, or in L1 if `near`. It may point anywhere."""
+
+    pointer: str
+    offset: int
+    stride: int
+    near: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Stream:
+    """Copies `count` reals from one pointer to another, with non-temporal stores. Only for the CPU."""
+
+    target: str
+    source: str
+    count: int
+
+
+@dataclass(frozen=True, slots=True)
+class Barrier:
+    """Waits for all threads of a block that shares a task."""
+
+
+@dataclass(frozen=True, slots=True)
+class Rematerialize:
+    """Makes a GPU's compiler compute addresses again from here on, and not keep earlier ones in registers."""
+
+
+@dataclass(frozen=True, slots=True)
+class Return:
+    """Ends a GPU thread."""
+
+
+@dataclass(frozen=True, slots=True)
+class Comment:
+    text: str
+
+
+@dataclass(frozen=True, slots=True)
+class For:
+    name: Name
+    start: Expr
+    stop: Expr
+    body: Sequence[Statement]
+    step: Expr = 1
+    nonempty: bool = False
+    """A promise that start < stop."""
+    unroll: int = 0
+    """The most that a GPU's compiler may unroll it. 0: as it likes if `stop` is constant, else not at all."""
+
+
+@dataclass(frozen=True, slots=True)
+class If:
+    test: Expr
+    body: Sequence[Statement]
+
+
+@dataclass(frozen=True, slots=True)
+class Lanes:
+    """Runs `body` on `count` lanes, of which only those from `idle` up to `active` touch memory. None is no bound."""
+
+    count: int
+    active: Expr | None
+    body: Sequence[Statement]
+    idle: Expr | None = None
+
+
+_Access = Pointer | SelectPointer | Load | Store | StoreSums | Prefetch | Stream
+Statement = Let | Set | _Access | Barrier | Rematerialize | Return | Comment | For | If | Lanes
+
+
+def flatten(body: Iterable[Statement]) -> Iterator[Statement]:
+    for statement in body:
+        yield statement
+        if isinstance(statement, For | If | Lanes):
+            yield from flatten(statement.body)
+
+
+def integers_in(statement: Statement) -> tuple[Expr | None, ...]:
+    match statement:
+        case Let(name, value) | Set(name, value) if not name.real:
+            return (value,)
+        case Pointer(at=value) | If(test=value) | StoreSums(add=value):
+            return (value,)
+        case SelectPointer(_, test, (_, first), (_, second)):
+            return (test, first, second)
+        case Lanes(active=active, idle=idle):
+            return (active, idle)
+        case For(start=start, stop=stop, step=step):
+            return (start, stop, step)
+    return ()
