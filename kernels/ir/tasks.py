@@ -45,7 +45,7 @@ def run_of_tasks(kernel: Kernel, runs: Name) -> list[Statement]:
     statements: list[Statement] = [Let(edges, op("max", op("min", Lookup(offsets, rows), TILE_END) - TILE_BEGIN, 0))]
     bounds = []
     for side, run in (("first", RUN), ("last", RUN + 1)):
-        at, row, piece = (Name(f"{side}_{what}") for what in ("position", "row", "cut"))
+        at, row, piece = (Name(f"{side}_{what}") for what in ("position", "row", "extra_piece"))
         # Each run starts with nothing prefetched, so early ones are long; short late ones even out the threads.
         # A kernel that scatters has only as many runs as private copies, and needs them equal.
         left = runs - run
