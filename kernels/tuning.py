@@ -50,8 +50,6 @@ class Tuning:
     """Columns whose blocks run side by side: more favour DRAM bursts, fewer favour L2."""
     registers: int = 0
     """Launch bound on registers per thread in float32; float64 gets twice as many."""
-    many_array_registers: int = 0
-    """The same for a kernel with many arrays, as of a second derivative."""
 
     register_rows: int = 6
     register_vectors: int = 4
@@ -89,7 +87,6 @@ CUDA = Tuning(
     gathering_warps=16,
     columns_abreast=4,
     registers=128,
-    many_array_registers=168,
     register_rows=8,
     task_rows=8,
     slices=64,

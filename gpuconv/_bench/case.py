@@ -9,8 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .._irreps.harmonics import spherical_harmonics
-from .._product.tensor_product import TensorProduct
+from .. import TensorProduct, spherical_harmonics
 from .problems import problem
 from .reference import Reference, random_inputs
 from .structures import Neighbours

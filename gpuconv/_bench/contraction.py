@@ -7,8 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .._contraction.contraction import SymmetricContraction
-from .._options import Options
+from .. import Options, SymmetricContraction
 from ..interop.device import Device
 from . import meters
 from .case import Case

@@ -9,10 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from .._conv import conv, conv_vjp
-from .._graph.graph import Graph
-from .._options import Options
-from .._product.tensor_product import TensorProduct
+from .. import Graph, Options, TensorProduct, conv, conv_vjp
 from ..interop.device import Device
 from ..kernels.cpu.pool import available_cores
 from ..kernels.form.costs import operand_bytes

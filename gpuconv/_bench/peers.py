@@ -13,11 +13,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from .._conv import conv
-from .._graph.graph import Graph
+from .. import Graph, TensorProduct, conv
 from .._irreps import Irreps
 from .._irreps.coefficients import coefficients
-from .._product.tensor_product import TensorProduct
 from .case import Case
 from .meters import MissingError
 

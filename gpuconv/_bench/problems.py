@@ -7,8 +7,8 @@ from functools import cache
 from importlib.resources import files
 from typing import Any
 
+from .. import TensorProduct
 from .._arguments import choice
-from .._product.tensor_product import TensorProduct
 
 
 @cache

@@ -12,13 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .._conv import conv, conv_vjp
-from .._graph.graph import Graph
-from .._inspect.explain import explain
-from .._irreps.harmonics import spherical_harmonics
-from .._options import Options
-from .._radial.radial import Radial
-from .._radial.table import RadialTable
+from .. import Graph, Options, Radial, RadialTable, conv, conv_vjp, explain, spherical_harmonics
 from ..interop.device import Device
 from . import meters, structures
 from .case import Case

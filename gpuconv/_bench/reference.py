@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .._product.tensor_product import TensorProduct
+from .. import TensorProduct
 from ..kernels.form.evaluate import evaluate
 from ..kernels.form.form import EDGE, RECEIVER, SENDER, Operand
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .._graph.graph import Graph
+from .. import Graph
 from .files import last_structure
 
 MAX_CUTOFF = 20.0

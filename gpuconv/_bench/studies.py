@@ -8,9 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from .._inspect.precompile import precompile
-from .._options import Options
-from .._product.tensor_product import TensorProduct
+from .. import Options, TensorProduct, precompile
 from ..interop.device import Device
 from . import contraction, meters, radial
 from .case import Case

@@ -6,6 +6,7 @@ import argparse
 import json
 from collections.abc import Sequence
 
+from .. import Options
 from .._arguments import choice, integer
 from .._bench import models, problems, ranks, structures
 from .._bench.peers import ADAPTERS, PEERS
@@ -13,7 +14,6 @@ from .._bench.run import Benchmark, run
 from .._bench.studies import STUDIES
 from .._bench.table import render
 from .._bench.worker import OWN
-from .._options import Options
 from ..interop import named_device
 from .parser import DEFAULT_ATOMS, DEFAULT_PROBLEM, make_parser
 

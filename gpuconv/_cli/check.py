@@ -8,14 +8,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from .. import Graph, Options, Radial, RadialTable, TensorProduct, conv, conv_vjp
 from .._bench.problems import problem
 from .._bench.reference import TOLERANCES, Reference, random_inputs, relative_error
-from .._conv import conv, conv_vjp
-from .._graph.graph import Graph
-from .._options import Options
-from .._product.tensor_product import TensorProduct
-from .._radial.radial import Radial
-from .._radial.table import RadialTable
 from ..interop import named_device
 from ..interop.device import Device
 from ..kernels.targets import tuned

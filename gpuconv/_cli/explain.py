@@ -4,10 +4,8 @@ from __future__ import annotations
 
 import argparse
 
+from .. import Options, TensorProduct, explain
 from .._bench import problems
-from .._inspect.explain import explain
-from .._options import Options
-from .._product.tensor_product import TensorProduct
 
 
 def command(arguments: argparse.Namespace) -> int:

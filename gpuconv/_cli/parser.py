@@ -5,12 +5,11 @@ from __future__ import annotations
 import argparse
 from pathlib import Path
 
-from .. import __version__
+from .. import Options, __version__
 from .._bench import problems, ranks
 from .._bench.peers import PEERS
 from .._bench.potentials import POTENTIALS
 from .._bench.studies import STUDIES
-from .._options import Options
 
 DEFAULT_PROBLEM = "mace-large"
 DEFAULT_ATOMS = 216

@@ -18,7 +18,6 @@ from .._irreps import Irreps
 from .._irreps.coefficients import coefficients
 from .._radial.table import table_pitch
 from ..kernels.form.form import EDGE, RECEIVER, SENDER, SHARED, Form, Operand, Path, Segment, Slot, partials
-from ..kernels.form.problem import Problem
 from ..kernels.form.terms import Definition, Knots, Mix, Pattern, Span, Spline, Spread, Term
 from ..kernels.lazy import lazy
 
@@ -275,16 +274,3 @@ class _Lowering:
             self.operands["y_narrow"] = Operand(narrow.name, narrow.index, narrow.segments, broadcast=True)
         definitions = tuple(Definition(name, tuple(terms)) for name, terms in self.terms.items())
         return partials(Form(tuple(self.operands.values()), paths, (), definitions), "z")
-
-
-def forward_form(product: Product, indices: tuple[str, ...] = (SENDER, EDGE, EDGE, RECEIVER)) -> Form:
-    x, y, w, z = indices
-    return product.forward({"x": x, "y": y, "w": SHARED if product.shared else w, "z": z}, *ARRAY)
-
-
-def backward_form(product: Product, wrt: tuple[str, ...]) -> Form:
-    return product.convolution(wrt).form()
-
-
-def convolution(product: Product, wrt: tuple[str, ...], dtype: str, source: WeightSource = ARRAY) -> Problem:
-    return product.convolution(wrt, source).problem(dtype)

@@ -100,10 +100,10 @@ class _Planner:
         (owner, form), buffers, definitions = sweep, self.buffers, self.definitions
         domain = Domain(EDGE, owner, self.tuning)
         self._compute(form.inputs)
-        schedule = make_schedule(_paths_alone(sweep), owner, self.tuning)
         values, partials = dict(buffers.values), dict(buffers.partials)
         scope = Scope(form, domain, values, partials, tag)
         inlined = definitions.begin_sweep(scope)
+        schedule = make_schedule(_paths_alone(sweep), owner, self.tuning, len(inlined))
         partials |= buffers.tile_sums(sweep, tag, _stored_once(schedule, form))
 
         # The paths see a shared operand as the owner's, with one row aliased for all. Its partial has a row for each

@@ -63,8 +63,6 @@ class Team(NamedTuple):
     """The length of SHARED_MEMORY."""
     gathers: bool = False
     """Whether most of what it reads is also read by neighbouring tasks, which then do well to share an L1 cache."""
-    many_arrays: bool = False
-    """Whether it has more arrays than a backward pass, and so needs more registers for their addresses."""
 
 
 WARP = Team()
@@ -86,10 +84,6 @@ class Kernel:
     """Whether it adds to private copies. Its tasks are then exactly COPIES runs, each done in order by one thread."""
     task_count: Expr | None = None
     team: Team = WARP
-
-    @property
-    def walks(self) -> bool:
-        return self.edge_loop
 
     @property
     def tasks(self) -> Expr:

@@ -80,8 +80,14 @@ def slots_of(subpaths: Iterable[Subpath]) -> list[Slot]:
     return list(dict.fromkeys(slot for subpath in subpaths for slot in subpath.path.slots))
 
 
-def make_schedule(form: Form, owner: str, tuning: Tuning) -> Schedule:
-    empty = Schedule(form, owner, (), tuning)
+def make_schedule(form: Form, owner: str, tuning: Tuning, inlined: int) -> Schedule:
+    """`inlined` counts the operands that the kernel computes as it goes."""
+    # `live_values` leaves room for what a backward pass needs beside its values: seven arrays, of which one may be
+    # inlined. A second derivative has more. These costs in registers are the least at which real models do not spill.
+    more = 4 * max(0, len(form.inputs) + len(form.wanted) - 7) + 16 * max(0, inlined - 1)
+    empty = Schedule(
+        form, owner, (), replace(tuning, live_values=max(tuning.live_values - more, tuning.live_values // 2))
+    )
 
     def channelled(path: Path) -> list[Slot]:
         return [slot for slot in path.slots if not form[slot.operand].broadcast]

@@ -211,6 +211,6 @@ def test_bad_arrays(convert, changes, error, message):
 def test_mace_medium_stays_in_registers(wrt, dtype, target):
     polynomial = Case("0e+1o+2e+3o", "0e+1o", 3, channels=128, nodes=1).contraction._polynomial
     plan, kernels = make_plan(Recipe(polynomial, (True,), tuple(wrt or "z"), OWNERS).form(), OWNERS, tuning.CUDA, dtype)
-    assert [kernel.index for kernel in kernels if kernel.walks] == (["node", "species"] if wrt else ["node"])
+    assert [kernel.index for kernel in kernels if kernel.edge_loop] == (["node", "species"] if wrt else ["node"])
     found = build(cupy, emit(plan, kernels, tuning.CUDA), target)[1]
     assert found and all(kernel.spill_bytes == kernel.stack_bytes == 0 for kernel in found.values())

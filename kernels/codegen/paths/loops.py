@@ -46,7 +46,7 @@ def paths_kernel(operands: PlacedOperands) -> Kernel:
         edge_loop=edge_loop,
         scatters=operands.scatters,
         task_count=tile_tasks(schedule.owner) if edge_loop and schedule.tuning.warps else None,
-        team=Team(gathers=gathered > streamed, many_arrays=len(placed) + len(operands.inlined) > 7),
+        team=Team(gathers=gathered > streamed),
     )
 
 

@@ -8,7 +8,6 @@ import pytest
 
 import gpuconv
 from gpuconv._bench import problems
-from gpuconv._product.lowering import forward_form
 from gpuconv.kernels import tuning
 from gpuconv.kernels.codegen.planner import make_plan
 from gpuconv.kernels.cuda import sort
@@ -63,7 +62,7 @@ def test_random_products(seed, derivative):
 
 @pytest.mark.parametrize("target", ARCHITECTURES)
 def test_the_sort_and_the_product_with_no_graph(target):
-    form = forward_form(problems.problem("mace-large")._product, ("x_row", "edge", "edge", "edge"))
+    form = problems.problem("mace-large")._product.convolution()._replace(owners=(), repeated=("x",)).form()
     for source in (sort.source(), emit(*make_plan(form, (), tuning.CUDA, "float32"), tuning.CUDA)):
         found = resources(source, target)
         assert len(found) == source.count("__global__")

@@ -8,7 +8,6 @@ import torch
 
 import gpuconv
 from gpuconv._graph.sorted_edges import sort_edges
-from gpuconv._product.lowering import backward_form, forward_form
 from gpuconv.kernels.form.evaluate import evaluate
 from gpuconv.kernels.form.form import Form, Operand, Path, Segment, Slot, jvp, partials, vjp
 from gpuconv.kernels.form.problem import Problem
@@ -98,14 +97,14 @@ def test_second_derivative_of_the_convolution(device):
     scalar = (module_of(tp)(x[case.senders], y, w) * dz[case.receivers]).sum()
     expected = torch.autograd.grad(torch.autograd.grad(scalar, [x, y, w], create_graph=True), [x, y, w, dz], cotangents)
     form = vjp(
-        backward_form(tp._product, ("x", "y", "w")), {name: f"dd{name}" for name in "xyw"}, ("x", "y", "w", "dz")
+        tp._product.convolution(("x", "y", "w")).form(), {name: f"dd{name}" for name in "xyw"}, ("x", "y", "w", "dz")
     )
     indices, counts = {"receiver": case.receivers, "sender": case.senders}, {"edge": 60, "sender": 7, "receiver": 7}
     assert_all_agree(device, form, values, indices, counts, expected)
 
 
 def test_only_plain_names_reach_generated_code():
-    form = forward_form(gpuconv.TensorProduct.channelwise("0e", "0e")._product)
+    form = gpuconv.TensorProduct.channelwise("0e", "0e")._product.convolution().form()
     with pytest.raises(ValueError, match="identifiers"):
         Form((Operand("x); evil(", "edge", ()),), (), ())
     with pytest.raises(ValueError, match="path label"):

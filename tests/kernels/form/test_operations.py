@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import gpuconv
-from gpuconv._product.lowering import OWNERS, forward_form
+from gpuconv._graph.sorted_edges import OWNERS
 from gpuconv.kernels.form import serialize
 from gpuconv.kernels.form.csr import packed_shapes
 from gpuconv.kernels.form.form import EDGE, Form, Operand, Path, Segment, Slot
@@ -23,8 +23,8 @@ TP = gpuconv.TensorProduct.channelwise("3x0e+2x1o", "0e+1o", "0e+1o")
 CASE = sample(TP, nodes=5, edges=23, senders=6)
 VALUES = [CASE.x, CASE.y, CASE.w]
 SETTINGS = Settings(*gpuconv.Options()._key)
-FORWARD = parse(Operation(forward_form(TP._product), OWNERS, SETTINGS).text)
-ROWS = parse(Operation(forward_form(TP._product, (EDGE,) * 4), (), SETTINGS).text)
+FORWARD = parse(Operation(TP._product.convolution().form(), OWNERS, SETTINGS).text)
+ROWS = parse(Operation(TP._product.convolution()._replace(owners=()).form(), (), SETTINGS).text)
 
 
 def noise(*shape, seed=1):
@@ -93,7 +93,7 @@ def tensors(arrays):
 
 def test_text_holds_the_whole_operation():
     copy = parse.__wrapped__(FORWARD.text)
-    assert (copy.form, copy.owners, copy.settings) == (forward_form(TP._product), OWNERS, SETTINGS)
+    assert (copy.form, copy.owners, copy.settings) == (TP._product.convolution().form(), OWNERS, SETTINGS)
     assert Operation(copy.form, copy.owners, copy.settings).text == FORWARD.text
     assert FORWARD.text.isascii() and parse(FORWARD.text) is parse(FORWARD.text[:9] + FORWARD.text[9:])
     limited = Operation(copy.form, OWNERS, SETTINGS._replace(workspace_limit=12345))

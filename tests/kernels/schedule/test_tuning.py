@@ -7,8 +7,6 @@ import llvmlite.binding as llvm
 import pytest
 
 import gpuconv
-from gpuconv._product.lowering import convolution
-from gpuconv._product.weights import example_of
 from gpuconv.interop import named_device
 from gpuconv.kernels import tuning
 from gpuconv.kernels.cpu.jit import Processor, host
@@ -65,7 +63,7 @@ def test_kernels_compile_for_arm(tmp_path, triple, name, dtype, dense):
     kinds = gpuconv.TensorProduct
     tp = kinds.fully_connected(*irreps, "9x0e+5x1o", shared_weights=False) if dense else kinds.channelwise(*irreps)
     for wrt in ((), ("x", "y", "w")):
-        problem = convolution(tp._product, wrt, dtype, example_of(tp._product, None).source)
+        problem = tp._product.convolution(wrt).problem(dtype)
         code = CpuRuntime(processor, tuning.NEON).compile(*cache.generate(problem, tuning.NEON))
         if "apple" in triple:
             assert code[:8] == bytes.fromhex("cffaedfe0c000001"), "Mach-O for arm64"
