@@ -83,8 +83,8 @@ def slots_of(subpaths: Iterable[Subpath]) -> list[Slot]:
 def make_schedule(form: Form, owner: str, tuning: Tuning, inlined: int) -> Schedule:
     """`inlined` counts the operands that the kernel computes as it goes."""
     # `live_values` leaves room for what a backward pass needs beside its values: seven arrays, of which one may be
-    # inlined. A second derivative has more. These costs in registers are the least at which real models do not spill.
-    more = 4 * max(0, len(form.inputs) + len(form.wanted) - 7) + 16 * max(0, inlined - 1)
+    # inlined. A second derivative has more. With these costs in registers, real models do not spill.
+    more = 4 * max(0, len(form.inputs) + len(form.wanted) - 7) + 24 * max(0, inlined - 1)
     empty = Schedule(
         form, owner, (), replace(tuning, live_values=max(tuning.live_values - more, tuning.live_values // 2))
     )
