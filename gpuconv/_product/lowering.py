@@ -6,7 +6,6 @@ weights are applied to whichever side has the fewest rows, and modes that pair c
 
 from __future__ import annotations
 
-import json
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -16,9 +15,9 @@ from .._graph.sorted_edges import OWNERS
 from .._instructions import Connection, Instruction, connection
 from .._irreps import Irreps
 from .._irreps.coefficients import coefficients
-from .._radial.table import table_pitch
+from .._radial.layout import spline_term
 from ..kernels.form.form import EDGE, RECEIVER, SENDER, SHARED, Form, Operand, Path, Segment, Slot, partials
-from ..kernels.form.terms import Definition, Knots, Mix, Pattern, Span, Spline, Spread, Term
+from ..kernels.form.terms import Definition, Mix, Pattern, Span, Spread, Term
 from ..kernels.lazy import lazy
 
 
@@ -28,7 +27,7 @@ class WeightSource(NamedTuple):
     hidden: int | None = None
     types: int = 0
     knots: str = ""
-    """A table's Knots as JSON."""
+    """A table's `Layout.text`."""
 
     def operands(self, letters: tuple[str, ...]) -> tuple[str, ...]:
         """The operands that some of the letters x, y and w, in that order, stand for."""
@@ -143,11 +142,10 @@ class _Lowering:
         width = self.product.widths["w"]
         whole = Span("w", 0, width)
         if source.knots:
-            degree, bounds, intervals = json.loads(source.knots)
-            knots, pitch = Knots(degree, tuple(bounds), tuple(intervals)), table_pitch(width)
+            term, numbers = spline_term(source.knots, whole, "table", "lengths")
             self.operands["lengths"] = Operand("lengths", index, (Segment(1, 1),))
-            self.operands["table"] = Operand("table", SHARED, (Segment(knots.rows * pitch, 1),))
-            self.terms["w"] = [Spline((whole, Span("table", 0, knots.rows, pitch), Span("lengths")), knots)]
+            self.operands["table"] = Operand("table", SHARED, (Segment(numbers, 1),))
+            self.terms["w"] = [term]
         elif source.hidden is not None:
             self.operands["hidden"] = Operand("hidden", index, (Segment(source.hidden, 1),))
             self.operands["matrix"] = Operand(

@@ -46,7 +46,11 @@ def unpack(product: Product, w: Any) -> Weights:
     if isinstance(w, Tabulated):
         if w.table.weight_numel != width:
             raise ValueError(f"w is from a table of {w.table.weight_numel} weights; expected weight_numel, {width}")
-        return Weights(WeightSource(None, 0, w.table._knots_text), {"lengths": w.lengths}, (Table(w.table, w.check),))
+        extras: tuple[Extra, ...] = (Table(w.table, w.check, w.types),)
+        if w.table.num_types:
+            # The types come first, as they have to be right before they can pick a start for each length.
+            extras = (Types(w.types, w.table.num_types, "lengths", w.check), *extras)
+        return Weights(WeightSource(None, 0, w.table._layout_text), {"lengths": w.lengths}, extras)
     hidden, matrix = shape_of("hidden", w.hidden), shape_of("matrix", w.matrix)
     if w.types is not None:
         shape_of("types", w.types)
@@ -81,6 +85,7 @@ class Table(NamedTuple):
 
     table: RadialTable
     check: bool
+    types: Any
     name: str = "table"
 
     def given(self) -> dict[str, Any]:
@@ -98,7 +103,7 @@ class Table(NamedTuple):
         # Calls with any table of these knots share one check of the dtype, but its range depends on the values.
         self.table._check_range(lengths.dtype.name)
         if self.check and device.namespace is np:
-            self._check_lengths(lengths)
+            self._check_lengths(lengths, None if self.types is None else adopted("types", self.types))
         return device.constant(self.table._numbers, lengths.dtype, queue.capturing).memory
 
     def outlive(self, device: Device, queue: Queue, array: Any) -> None:
@@ -107,24 +112,31 @@ class Table(NamedTuple):
 
     def in_framework(self, framework: Framework, arrays: Mapping[str, Any], rows: tuple[Any, ...]) -> Any:
         if self.check and framework.on_host(arrays["lengths"]):
-            self._check_lengths(framework.to_host(arrays["lengths"]))
+            known = self.types is not None and framework.on_host(self.types)
+            self._check_lengths(framework.to_host(arrays["lengths"]), framework.to_host(self.types) if known else None)
         return framework.constant(self.table._numbers, arrays["x"])
 
-    def _check_lengths(self, lengths: NDArray[Any]) -> None:
-        start = lengths.dtype.type(self.table.start)
-        if not lengths.min(initial=start) >= start:
-            at = np.argwhere(~(lengths >= start))[0].tolist()
+    def _check_lengths(self, lengths: NDArray[Any], types: NDArray[Any] | None) -> None:
+        if lengths.min(initial=np.inf) >= lengths.dtype.type(max(self.table.starts)):
+            return
+        starts = np.full(lengths.shape, self.table.start) if types is None else np.array(self.table.starts)[types]
+        if len(short := np.argwhere(~(lengths >= starts.astype(lengths.dtype)))):
+            at = short[0].tolist()
+            whose = "the table's start" if types is None else f"the table's start for type {types[(*at,)]}"
             raise ValueError(
-                f"lengths{at} is {lengths[(*at,)]:g}; expected at least the table's start, {self.table.start:g}: "
+                f"lengths{at} is {lengths[(*at,)]:g}; expected at least {whose}, {starts[(*at,)]:g}: "
                 "fit it from a smaller start, or pass check=False if that edge is padding"
             )
 
 
 class Types(NamedTuple):
-    """The Extra that picks one of a Radial's matrices for each edge."""
+    """The Extra that picks one of a Radial's matrices, or of a table's functions, for each edge."""
 
     types: Any
-    matrices: int
+    num_types: int
+    operand: str = "hidden"
+    """That which has a row for each type given: "hidden" or "lengths"."""
+    check: bool = True
     name: str = TYPES
 
     def given(self) -> dict[str, Any]:
@@ -137,7 +149,7 @@ class Types(NamedTuple):
         types = adopted("types", self.types, request.stream)
         common_device({"x": request.arrays["x"], "types": types})
         index_dtype("types", types)
-        self._check(None, types, request.arrays["hidden"], types if device.namespace is np else None)
+        self._check(None, types, request.arrays, types if device.namespace is np else None)
         narrowed = self._one_axis(device.namespace, types, rows).astype(np.int32)
         hand_back("types", self.types, types, request.stream)
         return narrowed
@@ -149,17 +161,24 @@ class Types(NamedTuple):
         types = self.types
         same_place(framework, {"x": arrays["x"], "types": types})
         index_dtype("types", types, framework)
-        self._check(framework, types, arrays["hidden"], framework.to_host(types) if framework.on_host(types) else None)
+        self._check(
+            framework, types, arrays, framework.to_host(types) if self.check and framework.on_host(types) else None
+        )
         return framework.astype(self._one_axis(framework.namespace, types, rows), "int32")
 
-    def _check(self, framework: Framework | None, types: Any, hidden: Any, on_host: NDArray[Any] | None) -> None:
-        right, differ = tuple(hidden.shape[:-1]), framework.differ if framework else operator.ne
+    def _check(
+        self, framework: Framework | None, types: Any, arrays: Mapping[str, Any], on_host: NDArray[Any] | None
+    ) -> None:
+        right, differ = tuple(arrays[self.operand].shape), framework.differ if framework else operator.ne
+        each, counted = "length", "the table's functions"
+        if self.operand == "hidden":
+            right, each, counted = right[:-1], "row of hidden", "the matrices in matrix"
         if len(types.shape) != len(right) or any(map(differ, types.shape, right)):
-            raise ValueError(f"types has shape {tuple(types.shape)}; expected {right}: one for each row of hidden")
-        if on_host is not None:
-            refuse_out_of_range("types", on_host, self.matrices, f"type < {self.matrices}, the matrices in matrix")
+            raise ValueError(f"types has shape {tuple(types.shape)}; expected {right}: one for each {each}")
+        if self.check and on_host is not None:
+            refuse_out_of_range("types", on_host, self.num_types, f"type < {self.num_types}, {counted}")
 
     def _one_axis(self, xp: Any, types: Any, rows: tuple[Any, ...]) -> Any:
         """A type that is out of range becomes -1, so that narrowing an int64 cannot wrap it back into range."""
-        known = xp.where((types >= 0) & (types < self.matrices), types, -1)
+        known = xp.where((types >= 0) & (types < self.num_types), types, -1)
         return xp.broadcast_to(known, rows).reshape((math.prod(rows),))

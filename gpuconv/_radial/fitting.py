@@ -8,7 +8,7 @@ Errors are measured on four times as many points as were fitted.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -34,6 +34,15 @@ _MARGIN = 1.1
 _WIDESPREAD = 6
 _NUMBERS_AT_ONCE = 1 << 20
 _LEAST_VALUE = 1e-303
+
+
+class Curve(NamedTuple):
+    """A function to fit."""
+
+    function: Callable[[Reals], Any]
+    bounds: tuple[float, ...]
+    """The start, the breaks and the cutoff."""
+    name: str = "function"
 
 
 class Fit(NamedTuple):
@@ -64,31 +73,45 @@ class _Unfitted(ValueError):
     pass
 
 
-def fit(function: Callable[[Reals], Any], bounds: tuple[float, ...], tolerance: float) -> Fit:
-    target = _Target(function, bounds)
-    best, failure = None, None
-    for degree in _DEGREES:
+def fit(curves: Sequence[Curve], tolerance: float, degrees: Sequence[int] = _DEGREES) -> list[Fit]:
+    """A spline for each curve, all of one degree."""
+    targets = [_Target(curves[0])]
+    targets += [_Target(curve, targets[0].width) for curve in curves[1:]]
+    best: list[Fit] = []
+    failure = None
+    for degree in degrees:
         try:
-            # What overflows shows as an error that is not finite.
-            with np.errstate(all="ignore"):
-                sections = [_refined(target, section, degree, tolerance) for section in pairwise(bounds)]
+            found = [_spline(target, degree, tolerance) for target in targets]
         except _Unfitted as error:
             failure = failure or error
             continue
-        knots = Knots(degree, bounds, tuple(len(section.coefficients) - degree for section in sections))
-        if best is None or knots.rows <= (1 - _WORTHWHILE) * best.knots.rows:
-            errors = max(section.value_error for section in sections), max(section.slope_error for section in sections)
-            best = Fit(knots, np.concatenate([section.coefficients for section in sections]), *errors)
-        if 4 * best.coefficients.size <= _CACHED_BYTES:
+        if not best or _size(found) <= (1 - _WORTHWHILE) * _size(best):
+            best = found
+        if 4 * _size(best) <= _CACHED_BYTES:
             break
-    if best is None:
+    if not best:
         raise ValueError(str(failure))
-    if not math.isfinite(largest_number(best.knots, best.coefficients) * target.unit):
-        raise ValueError(
-            f"function reaches {target.value * target.unit:.1e}, at which its spline or the slopes overflow float64; "
-            "expected smaller weights: scale them down"
-        )
-    return best._replace(coefficients=best.coefficients * target.unit)
+    for one, target in zip(best, targets, strict=True):
+        if not math.isfinite(largest_number(one.knots, one.coefficients) * target.unit):
+            raise ValueError(
+                f"{target.name} reaches {target.value * target.unit:.1e}, at which its spline or the slopes overflow "
+                "float64; expected smaller weights: scale them down"
+            )
+        one.coefficients[:] *= target.unit
+    return best
+
+
+def _spline(target: _Target, degree: int, tolerance: float) -> Fit:
+    # What overflows shows as an error that is not finite.
+    with np.errstate(all="ignore"):
+        sections = [_refined(target, section, degree, tolerance) for section in pairwise(target.bounds)]
+    knots = Knots(degree, target.bounds, tuple(len(section.coefficients) - degree for section in sections))
+    errors = max(section.value_error for section in sections), max(section.slope_error for section in sections)
+    return Fit(knots, np.concatenate([section.coefficients for section in sections]), *errors)
+
+
+def _size(fits: Sequence[Fit]) -> int:
+    return sum(one.coefficients.size for one in fits)
 
 
 def largest_number(knots: Knots, coefficients: Reals) -> float:
@@ -102,9 +125,9 @@ def largest_number(knots: Knots, coefficients: Reals) -> float:
 class _Target:
     """The function, checked, with its largest value and slope."""
 
-    def __init__(self, function: Callable[[Reals], Any], bounds: tuple[float, ...]) -> None:
-        self._function, self.bounds = function, bounds
-        self.width, self.single = 0, True
+    def __init__(self, curve: Curve, width: int = 0) -> None:
+        self._function, self.bounds, self.name = curve
+        bounds, self.width, self.single = curve.bounds, width, True
         self.unit = 1.0
         """A power of two that values are divided by, so that the fit of a huge function does not overflow."""
         self(np.array([bounds[0], (bounds[0] + bounds[1]) / 2]))
@@ -122,7 +145,7 @@ class _Target:
                 self.slope = max(self.slope / unit, float(np.abs(_slopes(lengths, values)).max()))
         if not zero and self.value < _LEAST_VALUE:
             raise ValueError(
-                f"function stays below {_LEAST_VALUE:g}; expected larger weights: its errors would underflow"
+                f"{self.name} stays below {_LEAST_VALUE:g}; expected larger weights: its errors would underflow"
             )
         # Errors are relative to the largest slope, which needs a floor where the function is nearly constant.
         self.slope = max(self.slope, 1e-3 * self.value / (bounds[-1] - bounds[0]))
@@ -131,17 +154,17 @@ class _Target:
         with np.errstate(all="ignore"):
             values = np.asarray(self._function(lengths.copy()))
         if values.dtype.kind not in "fiub":
-            raise TypeError(f"function returned dtype {values.dtype}; expected float64")
+            raise TypeError(f"{self.name} returned dtype {values.dtype}; expected float64")
         width = self.width or (values.shape[1] if values.ndim == 2 else 0)
         if values.shape != (len(lengths), width) or not width:
             right = f"({len(lengths)}, {width or 'weight_numel'})"
-            raise ValueError(f"function returned shape {values.shape} for {len(lengths)} lengths; expected {right}")
+            raise ValueError(f"{self.name} returned shape {values.shape} for {len(lengths)} lengths; expected {right}")
         with np.errstate(over="ignore"):
             values = values.astype(np.float64, copy=False)
             self.width, self.single = width, self.single and bool((values.astype(np.float32) == values).all())
         if len(bad := lengths[~np.isfinite(values).all(axis=1)]):
             raise ValueError(
-                f"function is not finite at length {bad[0]:.6g}; expected finite weights: {self._remedy(bad[0])}"
+                f"{self.name} is not finite at length {bad[0]:.6g}; expected finite weights: {self._remedy(bad[0])}"
             )
         scaled: Reals = values / self.unit
         return scaled
@@ -270,6 +293,6 @@ def _advice(target: _Target, section: tuple[float, float], last: _Section, least
     else:
         advice = f"if it has a kink or a jump within {near:.1g} of there, pass that exact length in `breaks`"
     return (
-        f"function cannot be fitted near length {last.worst:.4g}: the error is still {least:.1e} with "
+        f"{target.name} cannot be fitted near length {last.worst:.4g}: the error is still {least:.1e} with "
         f"{_MOST_INTERVALS} intervals; expected under the tolerance, {tolerance:g}: {advice}"
     )

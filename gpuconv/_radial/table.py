@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import json
 import reprlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice, pairwise
 from typing import Any, NamedTuple
 
@@ -18,6 +17,10 @@ from ..interop.constant import Constant, constant
 from ..interop.untraced import untraced
 from ..kernels.form.terms import Knots
 from . import fitting
+from .fitting import Curve, Fit
+from .layout import laid_out, table_pitch, within
+
+Function = Callable[[NDArray[np.float64]], Any]
 
 _MOST_BREAKS = 30
 _LEAST_TOLERANCE = 1e-10
@@ -34,11 +37,7 @@ class Tabulated(NamedTuple):
     table: RadialTable
     lengths: Any
     check: bool
-
-
-def table_pitch(width: int) -> int:
-    """The length of a table's rows: an odd number of cache lines, so that a column spreads over all cache sets."""
-    return (-(-width // 16) | 1) * 16
+    types: Any = None
 
 
 class RadialTable(Immutable):
@@ -47,7 +46,10 @@ class RadialTable(Immutable):
     `table(lengths)` stands for w. It is immutable and picklable, and serves every library and device.
 
     Attributes:
-        start, cutoff, breaks, tolerance: as given to `fit`.
+        start, cutoff, breaks, tolerance: as given to `fit`. With types, the least start, the greatest cutoff, and
+            the breaks of all.
+        num_types: how many functions were given in a list, or None if one was given alone.
+        starts, cutoffs: one for each function.
         value_error, slope_error: the largest measured errors, relative to the largest value and the largest slope.
         error: the larger of the two.
         weight_numel: the weights for each length.
@@ -55,8 +57,13 @@ class RadialTable(Immutable):
         nbytes: its size in float32.
     """
 
+    _FORMAT = 2
+
     start: float
     cutoff: float
+    num_types: int | None
+    starts: tuple[float, ...]
+    cutoffs: tuple[float, ...]
     breaks: tuple[float, ...]
     tolerance: float
     value_error: float
@@ -65,9 +72,8 @@ class RadialTable(Immutable):
     weight_numel: int
     degree: int
     nbytes: int
-    _knots: Knots
-    _knots_text: str
-    """The Knots as JSON, which torch.compile takes for one constant."""
+    _fits: tuple[Fit, ...]
+    _layout_text: str
     _numbers: Constant
     _overflows: tuple[str, ...]
     """The dtypes that cannot hold its weights and slopes. Not a float, for which torch.compile would trace twice."""
@@ -79,21 +85,22 @@ class RadialTable(Immutable):
     @untraced
     def fit(
         cls,
-        function: Callable[[NDArray[np.float64]], Any],
-        cutoff: float,
+        function: Function | Sequence[Function],
+        cutoff: float | Sequence[float],
         *,
-        start: float = 0.0,
-        breaks: Iterable[float] = (),
+        start: float | Sequence[float] = 0.0,
+        breaks: Iterable[float] | Sequence[Iterable[float]] = (),
         tolerance: float = 1e-5,
     ) -> RadialTable:
         """A spline, refined until its measured errors in values and slopes are both under `tolerance`.
 
         Args:
-            function: takes (n,) NumPy lengths and returns (n, weight_numel), computed in float64.
+            function: takes (n,) NumPy lengths and returns (n, weight_numel), computed in float64. Or a list with
+                one for each type of edge: then `cutoff`, `start` and `breaks` may also have one for each type.
             cutoff: the longest length. Past it, the weights are zero.
             start: the shortest length.
             breaks: the lengths at which `function` is not smooth.
-            tolerance: relative to the largest value, and to the largest slope.
+            tolerance: relative to the largest value, and to the largest slope, of each function.
 
         Raises:
             ValueError: with the length at which it cannot be fitted.
@@ -101,90 +108,153 @@ class RadialTable(Immutable):
         >>> table = RadialTable.fit(lambda r: np.cos(r[:, None] * [1, 2, 3]), 5.0)
         >>> table.weight_numel, table.error < 1e-5
         (3, True)
+        >>> RadialTable.fit([lambda r: np.cos(r[:, None]), lambda r: np.sin(r[:, None])], [5.0, 4.0]).num_types
+        2
         """
-        if not callable(function):
-            raise TypeError(f"function has type {type_name(function)}; expected one from (n,) to (n, weight_numel)")
-        start, cutoff, tolerance = real("start", start), real("cutoff", cutoff), real("tolerance", tolerance)
-        if not start < cutoff:
-            raise ValueError(f"cutoff is {cutoff}; expected more than start, which is {start}")
-        resolved = max(_LEAST_RANGE * max(abs(start), abs(cutoff)), _LEAST_LENGTH)
-        if cutoff - start < resolved:
-            raise ValueError(f"cutoff is {cutoff}; expected at least {resolved:.2g} more than start, which is {start}")
+        tolerance = real("tolerance", tolerance)
         if not _LEAST_TOLERANCE <= tolerance < 1:
             raise ValueError(f"tolerance is {tolerance}; expected at least {_LEAST_TOLERANCE}, and less than 1")
-        if isinstance(breaks, str) or not isinstance(breaks, Iterable):
-            raise TypeError(f"breaks is {reprlib.repr(breaks)}; expected a list of lengths")
-        inner = sorted({real(f"breaks[{n}]", length) for n, length in enumerate(islice(breaks, 2 * _MOST_BREAKS + 1))})
-        if len(inner) > _MOST_BREAKS or not all(start <= length <= cutoff for length in inner):
-            raise ValueError(
-                f"breaks is {reprlib.repr(inner)}; expected at most {_MOST_BREAKS}, from {start} to {cutoff}"
-            )
-        bounds, least = tuple(sorted({start, *inner, cutoff})), max(_LEAST_SECTION * (cutoff - start), resolved)
-        for first, second in pairwise(bounds):
-            if second - first < least:
-                raise ValueError(f"breaks puts knots at {first} and {second}; expected them at least {least:.2g} apart")
-        found = fitting.fit(function, bounds, tolerance)
+        given: dict[str, Any] = {"function": function, "cutoff": cutoff, "start": start, "breaks": breaks}
+        typed = isinstance(function, list | tuple)
+        curves = _typed_curves(given) if typed else [checked_curve(*given.items())]
+        return cls._of(fitting.fit(curves, tolerance), tolerance, typed)
+
+    @classmethod
+    def _of(cls, fits: Sequence[Fit], tolerance: float, typed: bool) -> RadialTable:
+        """The fits have one degree and one width."""
         table = cls.__new__(cls)
-        table._fill(found.knots, found.coefficients, tolerance, found.value_error, found.slope_error)
+        table._fill(fits, tolerance, typed)
         return table
 
-    def _fill(self, knots: Knots, coefficients: NDArray[np.float64], tolerance: float, *errors: float) -> None:
-        rows, width = coefficients.shape
-        padded = np.pad(coefficients, ((0, 0), (0, table_pitch(width) - width)))
-        largest = fitting.largest_number(knots, coefficients)
+    def _fill(self, fits: Sequence[Fit], tolerance: float, typed: bool) -> None:
+        layout, width = laid_out(fits, typed), fits[0].coefficients.shape[1]
+        numbers, largest = constant(layout.numbers), _largest_number(fits)
+        starts, cutoffs = (tuple(fit.knots.bounds[end] for fit in fits) for end in (0, -1))
+        errors = max(fit.value_error for fit in fits), max(fit.slope_error for fit in fits)
         self._set(
-            start=knots.bounds[0],
-            cutoff=knots.bounds[-1],
-            breaks=knots.bounds[1:-1],
+            start=min(starts),
+            cutoff=max(cutoffs),
+            num_types=len(fits) if typed else None,
+            starts=starts,
+            cutoffs=cutoffs,
+            breaks=tuple(sorted({length for fit in fits for length in fit.knots.bounds[1:-1]})),
             tolerance=tolerance,
             value_error=errors[0],
             slope_error=errors[1],
             error=max(errors),
             weight_numel=width,
-            degree=knots.degree,
-            nbytes=4 * rows * table_pitch(width),
-            _knots=knots,
-            _knots_text=json.dumps(knots),
-            _numbers=constant(padded),
+            degree=fits[0].knots.degree,
+            nbytes=4 * sum(fit.knots.rows for fit in fits) * table_pitch(width),
+            _fits=within(numbers.row[0], fits),
+            _layout_text=layout.text,
+            _numbers=numbers,
             _overflows=tuple(dtype for dtype, most in _LARGEST.items() if not largest <= most),
         )
 
-    @property
-    def _coefficients(self) -> NDArray[np.float64]:
-        return self._numbers.row.reshape(self._knots.rows, -1)[:, : self.weight_numel]
-
     def _check_range(self, dtype: str) -> None:
         if dtype in self._overflows:
-            largest, most = fitting.largest_number(self._knots, self._coefficients), _LARGEST[dtype]
+            largest, most = _largest_number(self._fits), _LARGEST[dtype]
             raise ValueError(
                 f"the table's weights or slopes reach {largest:.1e}; expected at most {most:.1e}, as x has "
                 f"dtype {dtype}: {'use float64, or ' * (dtype == 'float32')}fit smaller weights"
             )
 
-    def __call__(self, lengths: Any, *, check: bool = True) -> Tabulated:
+    def __call__(self, lengths: Any, *, types: Any = None, check: bool = True) -> Tabulated:
         """What stands for w, given (num_edges,) float32 or float64 lengths. Its gradient has their shape.
 
         A length below `start`, or NaN, raises ValueError on the CPU. Where it cannot be checked (on CUDA, under
         tracing, or with `check=False`) its weights are NaN, and so is all that its edge touches unless it is dropped.
+
+        A table with types takes `types`, int32 or int64, of the lengths' shape. A type out of range raises IndexError
+        on the CPU. Where it cannot be checked, its edge has zero weights.
         """
         shape_of("lengths", lengths)
-        return Tabulated(self, lengths, flag("check", check))
+        if types is None and self.num_types:
+            raise TypeError(f"types is None; expected one for each length, as the table has {self.num_types} types")
+        if types is not None:
+            if not self.num_types:
+                raise TypeError("types is given; expected None, as the table was fitted to one function, not a list")
+            shape_of("types", types)
+        return Tabulated(self, lengths, flag("check", check), types)
 
     def __repr__(self) -> str:
+        types = f"{self.num_types} types of " if self.num_types else ""
         return (
-            f"RadialTable({self.weight_numel} weights from {self.start:g} to {self.cutoff:g} | degree {self.degree}, "
-            f"{sum(self._knots.intervals)} intervals, {self.nbytes / 1e3:,.0f} kB | "
-            f"errors: {self.value_error:.1e} in values, {self.slope_error:.1e} in slopes)"
+            f"RadialTable({types}{self.weight_numel} weights from {self.start:g} to {self.cutoff:g} | "
+            f"degree {self.degree}, {sum(sum(fit.knots.intervals) for fit in self._fits)} intervals, "
+            f"{self.nbytes / 1e3:,.0f} kB | errors: {self.value_error:.1e} in values, {self.slope_error:.1e} in slopes)"
         )
 
     def _save(self) -> dict[str, Any]:
         """The coefficients are those of uniform B-splines, as bytes, which torch's `weights_only` admits."""
-        return {
-            "knots": tuple(self._knots),
-            "coefficients": bytearray(self._coefficients.astype("<f8").tobytes()),
-            "errors": (self.tolerance, self.value_error, self.slope_error),
-        }
+        splines = [
+            {
+                "knots": tuple(fit.knots),
+                "coefficients": bytearray(fit.coefficients.astype("<f8").tobytes()),
+                "errors": (self.tolerance, fit.value_error, fit.slope_error),
+            }
+            for fit in self._fits
+        ]
+        return {"types": splines} if self.num_types else {"format": 1} | splines[0]
 
     def _load(self, state: dict[str, Any], version: int) -> None:
-        knots = Knots(*state["knots"])
-        self._fill(knots, np.frombuffer(state["coefficients"], "<f8").reshape(knots.rows, -1), *state["errors"])
+        fits, splines = [], [state] if version == 1 else state["types"]
+        for spline in splines:
+            knots, coefficients = Knots(*spline["knots"]), np.frombuffer(spline["coefficients"], "<f8")
+            fits.append(Fit(knots, coefficients.reshape(knots.rows, -1), *spline["errors"][1:]))
+        self._fill(fits, splines[0]["errors"][0], version > 1)
+
+
+def _largest_number(fits: Sequence[Fit]) -> float:
+    return float(np.max([fitting.largest_number(fit.knots, fit.coefficients) for fit in fits]))
+
+
+def _typed_curves(given: dict[str, Any]) -> list[Curve]:
+    """`given` are `fit`'s arguments, of which each may be one for all types, or a list with one for each."""
+    if not (count := len(given["function"])):
+        raise ValueError("function is empty; expected one function for each type of edge")
+    columns = []
+    for name, value in given.items():
+        if name == "breaks" and isinstance(value, Iterator):
+            value = list(islice(value, max(count, 2 * _MOST_BREAKS) + 1))
+        if not _is_list(value) or (name == "breaks" and not any(map(_is_list, value))):
+            columns.append([(name, value)] * count)
+        elif len(value) == count:
+            columns.append([(f"{name}[{number}]", one) for number, one in enumerate(value)])
+        else:
+            raise ValueError(f"{name} has {len(value)} items; expected {count}, one for each function")
+    return [checked_curve(*row) for row in zip(*columns, strict=True)]
+
+
+def _is_list(value: Any) -> bool:
+    return isinstance(value, list | tuple | range) or getattr(value, "ndim", 0) > 0
+
+
+def checked_curve(*arguments: tuple[str, Any]) -> Curve:
+    """From the name and value of a function, its cutoff, its start and its breaks."""
+    (name, function), (cutoff_name, cutoff), (start_name, start), (breaks_name, breaks) = arguments
+    if not callable(function):
+        raise TypeError(f"{name} has type {type_name(function)}; expected one from (n,) to (n, weight_numel)")
+    start, cutoff = real(start_name, start), real(cutoff_name, cutoff)
+    if not start < cutoff:
+        raise ValueError(f"{cutoff_name} is {cutoff}; expected more than {start_name}, which is {start}")
+    resolved = max(_LEAST_RANGE * max(abs(start), abs(cutoff)), _LEAST_LENGTH)
+    if cutoff - start < resolved:
+        raise ValueError(
+            f"{cutoff_name} is {cutoff}; expected at least {resolved:.2g} more than {start_name}, which is {start}"
+        )
+    if isinstance(breaks, str) or not isinstance(breaks, Iterable):
+        raise TypeError(f"{breaks_name} is {reprlib.repr(breaks)}; expected a list of lengths")
+    listed = enumerate(islice(breaks, 2 * _MOST_BREAKS + 1))
+    inner = sorted({real(f"{breaks_name}[{n}]", length) for n, length in listed})
+    if len(inner) > _MOST_BREAKS or not all(start <= length <= cutoff for length in inner):
+        raise ValueError(
+            f"{breaks_name} is {reprlib.repr(inner)}; expected at most {_MOST_BREAKS}, from {start} to {cutoff}"
+        )
+    bounds, least = tuple(sorted({start, *inner, cutoff})), max(_LEAST_SECTION * (cutoff - start), resolved)
+    for first, second in pairwise(bounds):
+        if second - first < least:
+            raise ValueError(
+                f"{breaks_name} puts knots at {first} and {second}; expected them at least {least:.2g} apart"
+            )
+    return Curve(function, bounds, name)

@@ -157,7 +157,8 @@ def _mismatch(state: TableState, lengths: Reals, weights: Reals, precise: Reals)
     if weights.shape[1] != table.weight_numel:
         return "it changes its number of weights"
     # The largest value and slope are often at the very start.
-    spline, runs = pieces(table._knots, table._coefficients), np.array_split(np.append(lengths, table.start), 16)
+    knots, coefficients, *_ = table._fits[0]
+    spline, runs = pieces(knots, coefficients), np.array_split(np.append(lengths, table.start), 16)
     values, slopes = np.split(np.concatenate([evaluate(spline, run) for run in runs]), 2, axis=1)
     largest = np.array([np.abs(values).max(), np.abs(slopes).max()])
     largest[1] = np.maximum(largest[1], 1e-3 * largest[0] / (table.cutoff - table.start))
@@ -165,7 +166,7 @@ def _mismatch(state: TableState, lengths: Reals, weights: Reals, precise: Reals)
     if not errors.max() <= 2 * _TOLERANCE * largest[0]:
         return f"it has a feature too narrow for a table, near length {lengths[errors.argmax()]:.4g}"
     factors = direction(table.weight_numel)
-    state["sums"] = pieces(table._knots, table._coefficients @ factors[:, None])
+    state["sums"] = pieces(knots, coefficients @ factors[:, None])
     # The factors' signs are random, so the errors of the weights add up as those of a random walk do.
     state["allowed"] = 4 * _TOLERANCE * largest * np.linalg.norm(factors) + np.finfo(float).tiny
     if (errors := excess(state, lengths, precise)).max() > 1:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ...form.terms import Mix, Spline, Spread, Term
+from ...form.terms import Mix, Spline, Spread, Term, TypedSpline
 from .base import Generator
 from .mix import MixGenerator
 from .spline import SplineGenerator
@@ -12,4 +12,5 @@ GENERATORS: dict[type[Term], type[Generator[Any]]] = {
     Mix: MixGenerator,
     Spread: SpreadGenerator,
     Spline: SplineGenerator,
+    TypedSpline: SplineGenerator,
 }

@@ -2,7 +2,8 @@
 
 A small kernel first writes each edge's *basis* row: the factors on the table's rows that give the operand's value,
 those that give its slope along each scalar that has a partial, and the number of the first of those rows. The paths'
-kernel then combines the rows itself, unless another term needs the operand stored.
+kernel then combines the rows itself, unless another term needs the operand stored. Only the small kernel knows the
+knots, and so the edge's type.
 """
 
 from __future__ import annotations
@@ -11,8 +12,8 @@ import math
 from collections.abc import Sequence
 
 from ...form.form import EDGE, Operand, Segment
-from ...form.terms import Definition, Span, Spline, basis_polynomials
-from ...form.terms.spline import FIRST_FACTOR, LENGTH, TABLE
+from ...form.terms import TYPES, Definition, Knots, Span, basis_polynomials
+from ...form.terms.spline import DIRECTORY, LENGTH, TABLE, SplineTerm
 from ...ir.builder import Builder
 from ...ir.expressions import Expr, Lookup, Name, op
 from ...ir.kernel import STEP, Kernel, Team
@@ -25,7 +26,7 @@ from .base import Assignment, Assignments, Code, Generator, Rewritten, Scope
 from .spread import addition
 
 
-class SplineGenerator(Generator[Spline]):
+class SplineGenerator(Generator[SplineTerm]):
     def begin_sweep(self, scope: Scope, definition: Definition) -> _Table:
         table = _Table(scope, definition)
         self.buffers.note([table.basis])
@@ -45,10 +46,10 @@ class SplineGenerator(Generator[Spline]):
             for at, scalar in enumerate(table.scalars)
         ]
 
-    def group_key(self, scope: Scope, assignment: Assignment[Spline]) -> None:
+    def group_key(self, scope: Scope, assignment: Assignment[SplineTerm]) -> None:
         """The basis row already holds the sum of all terms."""
 
-    def subkernels(self, scope: Scope, group: Sequence[Assignment[Spline]], add: bool) -> Code:
+    def subkernels(self, scope: Scope, group: Sequence[Assignment[SplineTerm]], add: bool) -> Code:
         storage, span = group[0].target
         return scope.domain.copy_tasks(), [_Table(scope, scope.form.defined[span.operand]).stored_value(storage, add)]
 
@@ -58,7 +59,7 @@ class _Table:
 
     def __init__(self, scope: Scope, definition: Definition) -> None:
         form, domain, self._name = scope.form, scope.domain, definition.operand
-        self._scope, self._terms = scope, [term for term in definition.terms if isinstance(term, Spline)]
+        self._scope, self._terms = scope, [term for term in definition.terms if isinstance(term, SplineTerm)]
         self._knots, self._width = self._terms[0].knots, form[self._name].width
         self._places = given(self._name, form[self._name], domain.tuning).places
         self._lanes = domain.tuning.lanes(self._width)
@@ -111,7 +112,8 @@ class _Table:
 
     def basis_kernel(self) -> Kernel:
         code, scope = Builder("t"), self._scope
-        read = sorted({span.operand for term in self._terms for span in term.spans[LENGTH:]} & scope.form.read)
+        sources = scope.form.defined[self._name].sources()
+        read = sorted({term.spans[at].operand for term, at in sources} & scope.form.read)
         row = self._basis_row(code, {n: code.load(self._pointer(code, scope.values[n]), 0, [0])[0] for n in read})
         code.statements.append(Store(self._pointer(code, self.basis), 1, tuple(enumerate(row))))
         subkernel = Subkernel(1, [each_row(Lanes(1, None, code.statements))], 20 * len(row))
@@ -121,27 +123,37 @@ class _Table:
         start = self._scope.domain.start(StoredSpan.whole(storage), TASK_ROW)
         return code.pointer(storage.name, STEP * step + start if step else start)
 
+    def _entry(self, code: Builder) -> Sequence[Expr]:
+        """The edge's `Knots.entry`."""
+        if isinstance(self._knots, Knots):
+            return self._knots.entry()
+        span, kind = self._terms[0].spans[DIRECTORY], Lookup(TYPES, self._scope.domain.index_at(EDGE, TASK_ROW))
+        known = op("and", op("le", 0, kind), op("lt", kind, self._knots.types))
+        number = code.integer(op("select", known, kind + 1, 0))
+        return code.load(code.pointer(span.operand, number * span.channels + span.offset), 0, range(span.channels))
+
     def _basis_row(self, code: Builder, values: dict[str, Name]) -> list[Expr]:
         """`values` holds the scalars that are read."""
-        degree, bounds, intervals = self._knots
-        length = values[self._terms[0].spans[LENGTH].operand]
-        section: list[Expr] = []
-        first = 0
-        for begin, end, count in zip(bounds, bounds[1:], intervals, strict=False):
-            this = [begin, count / (end - begin), float(first), count - 1.0]
-            pairs = zip(section, this, strict=False)
-            section = [code.compute("if_below", length, begin, old, new) for old, new in pairs] or [*this]
-            first += count + degree
+        degree, typed = self._knots.degree, not isinstance(self._knots, Knots)
+        cutoff, *sections = self._entry(code)
+        start, length = sections[0], values[self._terms[0].spans[LENGTH].operand]
+        if typed:
+            # An entry of zeros has the cutoff 0, so any length past that gives zero weights.
+            length = code.compute("if_below", 0.0, sections[1], length, 1.0)
+        section = sections[:4]
+        for at in range(4, len(sections), 4):
+            pairs = zip(section, sections[at:], strict=False)
+            section = [code.compute("if_below", length, sections[at], old, new) for old, new in pairs]
         begin_at, scale, first_row, last_cell = section
         # Clamped, so that even a NaN or infinite length reads within the table. `gate` then makes it NaN or zero.
-        inside = code.compute("if_below", length, bounds[-1], length, bounds[-1])
+        inside = code.compute("if_below", length, cutoff, length, cutoff)
         place = code.compute("mul", code.compute("sub", inside, begin_at), scale)
         cell = code.compute("if_below", place, last_cell, code.compute("floor", place), last_cell)
         cell = code.compute("if_below", cell, 0.0, 0.0, cell)
         t = code.compute("sub", place, cell)
         unless_nan = code.compute("if_below", length, math.inf, 1.0, math.nan)
-        gate = code.compute("if_below", bounds[-1], length, 0.0, unless_nan)
-        gate = code.compute("if_below", length, bounds[0], math.nan, gate)
+        gate = code.compute("if_below", cutoff, length, 0.0, unless_nan)
+        gate = code.compute("if_below", length, start, math.nan, gate)
 
         def combined(summands: list[tuple[int, list[Name]]]) -> list[Expr]:
             totals: list[Expr | None] = [None] * (degree + 1)
@@ -154,11 +166,17 @@ class _Table:
                     totals[n] = code.add_product(totals[n], [weight, value])
             return [0.0 if total is None else total for total in totals]
 
-        def factors(term: Spline, but: int = 0) -> list[Name]:
-            return [values[span.operand] for at, span in enumerate(term.spans) if at >= FIRST_FACTOR and at != but]
+        def factors(term: SplineTerm, but: int = 0) -> list[Name]:
+            return [values[term.spans[at].operand] for at in range(term.first_factor, len(term.spans)) if at != but]
 
         row = combined([(term.order, factors(term)) for term in self._terms if self._name in self._scope.form.read])
         for scalar in self.scalars:
             uses = [(term, at) for term in self._terms for at, span in enumerate(term.spans) if span.operand == scalar]
             row += combined([(term.order + (at == LENGTH), factors(term, at)) for term, at in uses])
-        return [*row, op("add", first_row, cell)]
+        first: Expr = op("add", first_row, cell)
+        if typed:
+            # A loaded program may be given any numbers as its table.
+            last = float(self._terms[0].spans[TABLE].channels - degree - 1)
+            first = code.compute("add", first_row, cell)
+            first = code.compute("if_below", first, 0.0, 0.0, code.compute("if_below", first, last, first, last))
+        return [*row, first]

@@ -5,10 +5,22 @@ A new kind is a subclass of Term, listed in KINDS, and a Generator in `codegen/t
 
 from .base import TYPES, Definition, Span, Term
 from .mix import Mix
-from .spline import Knots, Spline, basis_polynomials
+from .spline import Knots, Spline, TypedSpline, basis_polynomials
 from .spread import Pattern, Spread
 
-__all__ = ["TYPES", "Definition", "Knots", "Mix", "Pattern", "Span", "Spline", "Spread", "Term", "basis_polynomials"]
+__all__ = [
+    "TYPES",
+    "Definition",
+    "Knots",
+    "Mix",
+    "Pattern",
+    "Span",
+    "Spline",
+    "Spread",
+    "Term",
+    "TypedSpline",
+    "basis_polynomials",
+]
 
-KINDS: dict[str, type[Term]] = {kind.__name__: kind for kind in (Mix, Spread, Spline)}
+KINDS: dict[str, type[Term]] = {kind.__name__: kind for kind in (Mix, Spread, Spline, TypedSpline)}
 """Stored Forms name a kind by its class, and list its fields in order. Neither can change."""
