@@ -11,6 +11,7 @@ from ._inspect.explain import explain
 from ._inspect.precompile import precompile
 from ._irreps.harmonics import spherical_harmonics
 from ._irreps.layout import convert_layout
+from ._linear import Linear
 from ._models import accelerate, restore
 from ._options import Options
 from ._product.tensor_product import TensorProduct
@@ -20,6 +21,7 @@ from ._radial.table import RadialTable
 __version__ = "0.1.0"
 __all__ = [
     "Graph",
+    "Linear",
     "Options",
     "Radial",
     "RadialTable",
@@ -38,4 +40,4 @@ __all__ = [
 
 # Pickles then name the public path, and private modules stay free to move.
 Graph.__module__ = Options.__module__ = Radial.__module__ = RadialTable.__module__ = TensorProduct.__module__ = __name__
-SymmetricContraction.__module__ = __name__
+Linear.__module__ = SymmetricContraction.__module__ = __name__

@@ -72,6 +72,7 @@ def test_docstring_examples():
         "README.md",
         "docs/api.md",
         "docs/contraction.md",
+        "docs/linear.md",
         "docs/memory.md",
         "docs/products.md",
         "docs/radial.md",
