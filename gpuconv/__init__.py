@@ -7,9 +7,9 @@ from . import _moved, workspace  # noqa: F401
 from ._contraction.contraction import SymmetricContraction
 from ._conv import conv, conv_vjp
 from ._graph.graph import Graph
+from ._harmonics import spherical_harmonics, spherical_harmonics_vjp
 from ._inspect.explain import explain
 from ._inspect.precompile import precompile
-from ._irreps.harmonics import spherical_harmonics
 from ._irreps.layout import convert_layout
 from ._linear import Linear
 from ._models import accelerate, restore
@@ -35,6 +35,7 @@ __all__ = [
     "precompile",
     "restore",
     "spherical_harmonics",
+    "spherical_harmonics_vjp",
     "workspace",
 ]
 

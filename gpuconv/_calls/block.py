@@ -5,11 +5,13 @@ from __future__ import annotations
 import hashlib
 import math
 import pickle
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
-from ..kernels.form.form import EDGE, SHARED, Form, vjp
+from ..kernels.form.form import EDGE, SHARED, Form, Operand, Path, Segment, Slot, vjp
 from ..kernels.form.problem import Problem
+from ..kernels.form.terms import Definition, Term
 from ..kernels.memo import FORMS_BYTES, memoized
 
 FORWARD = ("z",)
@@ -77,6 +79,15 @@ class Recipe(NamedTuple):
     def problem(self, dtype: str) -> Problem:
         text = f"{self.block.digest} {tuple(self.choices)} {self.wanted} {self.repeated}"
         return Problem(text, self.owners, dtype, self.form)
+
+
+def defined_result(width_in: int, width_out: int, terms: Sequence[Term]) -> Form:
+    """The forward pass of a block with no paths of its own. Its terms define an operand "result" from each row of x."""
+    x, z = Operand("x", EDGE, (Segment(width_in, 1),)), Operand("z", EDGE, (Segment(width_out, 1),))
+    if not terms:
+        return Form((x, z), (), FORWARD)
+    copy = Path((Slot("result", 0), Slot("z", 0)), (((0, 0), 1.0),))
+    return Form((x, z, replace(z, name="result")), (copy,), FORWARD, (Definition("result", tuple(terms)),))
 
 
 def row_index(operand: str) -> str:

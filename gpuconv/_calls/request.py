@@ -16,7 +16,7 @@ from ..interop.device import Device
 from ..interop.framework import Framework
 from ..kernels.form.form import SHARED
 from ..kernels.runtime.protocols import Queue
-from .block import Recipe, Shape
+from .block import FORWARD, Recipe, Shape
 
 
 class Extra(Protocol):
@@ -79,11 +79,14 @@ class Request(NamedTuple):
         """The Shape and the leading axes of each of `arrays`, and of z."""
         known, counts = self.recipe.block.shapes(*self.recipe.choices), self.counts
         differ = framework.differ if framework else operator.ne
-        shapes, leading = {"z": known["z"]}, {}
+        shapes, leading = {"z": known["z"]}, dict[str, tuple[Any, ...]]()
         for name, array in arrays.items():
             shape = shapes[name] = known["z" if name == "dz" else name.removeprefix("by_")]
             found, free = tuple(array.shape), not counts and shape.index != SHARED
-            if free:
+            if free and name != "x" and self.recipe.wanted != FORWARD:
+                # A gradient has its operand's shape, so nothing may broadcast.
+                leading[name], free = leading["x"], False
+            elif free:
                 leading[name] = found[: max(0, len(found) - len(shape.row))]
             else:
                 leading[name] = () if shape.index == SHARED else (counts[shape.index],)

@@ -1,118 +1,97 @@
-"""Real spherical harmonics, in e3nn's basis."""
+"""Real spherical harmonics in e3nn's basis, as a formula for the kernels."""
 
 from __future__ import annotations
 
 import math
-import numbers
-import operator
-import reprlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-import numpy as np
+from .._arguments import choice, flag
+from ..kernels.form.formula import Formula, Value
+from ..kernels.form.terms import Pointwise, Span
+from . import Irreps
 
-from .._arguments import choice, common_dtype, flag, integer
-from ..interop import adopted, device_of, framework_of
-from ..interop.framework import Framework
-from ..interop.untraced import constant_result
-from . import MAX_DEGREE, parse_irreps
+NORMALIZATIONS = ("component", "norm", "integral")
+
+# Past this degree, the recurrences and their derivatives would lose too many digits in float32.
+_MOST_SINGLE = 6
+_LEAST_SQUARE = 1e-24
 
 
-def spherical_harmonics(
-    degrees: object, vectors: Any, *, normalize: bool = True, normalization: str = "component"
-) -> Any:
-    """The harmonics of `vectors`, (..., 3), with those of each degree side by side on the last axis.
+class Harmonics:
+    """Stands for y, the harmonics of the edges' vectors, which kernels then make a cache-sized tile at a time.
+
+    The degrees are those of `tp.irreps_in2`. `conv_vjp` returns dy as (num_edges, 3), the gradient by the vectors.
 
     Args:
-        degrees: one l, a list of them, or irreps such as "0e+1o+2e".
-        vectors: a float32 or float64 array.
-        normalize: use the vectors' directions. If False, degree l grows as the length to the power l.
-            A zero vector gives zeros for every l > 0.
-        normalization: the squares of degree l sum to 2l + 1 ("component"), 1 ("norm") or
-            (2l + 1) / 4 pi ("integral", which is e3nn's default).
+        vectors: (num_edges, 3).
+        normalize, normalization: as for `spherical_harmonics`.
 
-    >>> spherical_harmonics([0, 1], np.array([0.0, 2.0, 0.0]), normalization="norm")
-    array([1., 0., 1., 0.])
+    >>> Harmonics(np.ones((5, 3)))
+    Harmonics(vectors=(5, 3), normalize=True, normalization='component')
     """
-    wanted = _degrees(degrees)
-    normalize = flag("normalize", normalize)
-    choice("normalization", normalization, ("component", "norm", "integral"))
-    framework = framework_of(vectors)
-    if framework:
-        (vectors,) = framework.promoted([vectors])
-        return _harmonics(framework.namespace, framework.astype, framework, vectors, wanted, normalize, normalization)
-    vectors = adopted("vectors", vectors)
-    device = device_of("vectors", vectors)
-    with device.active():
-        return _harmonics(device.namespace, _astype, None, vectors, wanted, normalize, normalization)
+
+    def __init__(self, vectors: Any, *, normalize: bool = True, normalization: str = "component") -> None:
+        self.vectors = vectors
+        self.normalize = flag("normalize", normalize)
+        self.normalization = choice("normalization", normalization, NORMALIZATIONS)
+
+    def __repr__(self) -> str:
+        shape = tuple(self.vectors.shape) if hasattr(self.vectors, "shape") else self.vectors
+        return f"Harmonics(vectors={shape}, normalize={self.normalize}, normalization={self.normalization!r})"
 
 
-def _astype(array: Any, dtype: str) -> Any:
-    return array.astype(dtype)
+def are_harmonics(irreps: Irreps) -> bool:
+    """Those of a vector have parity (-1)^l, and those of a pseudovector are all even."""
+    return any(all(entry.ir.p == parity**entry.ir.l for entry in irreps) for parity in (-1, 1))
 
 
-def _harmonics(
-    xp: Any,
-    astype: Callable[[Any, str], Any],
-    framework: Framework | None,
-    vectors: Any,
-    wanted: Sequence[int],
-    normalize: bool,
-    normalization: str,
-) -> Any:
-    dtype = common_dtype({"vectors": vectors}, framework)
-    if tuple(vectors.shape[-1:]) != (3,):
-        raise ValueError(f"vectors has shape {tuple(vectors.shape)}; expected (..., 3)")
-    # The recurrences run in float64, so that a float32 result is rounded once.
-    x, y, z = (astype(vectors[..., axis : axis + 1], "float64") for axis in range(3))
-    one = xp.ones_like(x)
-    if normalize:
-        # A zero vector, as on a padding edge, is divided by 1: its derivatives of every order are then finite.
-        square = x * x + y * y + z * z
-        least = 1e-24  # torch.compile would make a symbol of a global float, and then trace twice.
-        length = xp.sqrt(xp.where(square == 0, one, xp.where(square < least, one * least, square)))
-        x, y, z = x / length, y / length, z / length
-    columns = {}
-    for degree, order, value in _solid_harmonics(x, y, z, one, max([-1, *wanted])):
-        if degree in wanted:
-            norm = {"component": 2 * degree + 1, "norm": 1, "integral": (2 * degree + 1) / (4 * math.pi)}
-            columns[degree, order] = astype(value * math.sqrt(norm[normalization]), dtype)
-    ordered = [columns[degree, order] for degree in wanted for order in range(-degree, degree + 1)]
-    return xp.concatenate(ordered or [vectors[..., :0]], axis=-1)
+def harmonics_term(
+    result: str, vectors: str, columns: Sequence[tuple[int, int]], normalize: bool, normalization: str
+) -> Pointwise:
+    """Defines each column of the operand `result` as the harmonic of one (degree, order)."""
+    formula, most = Formula(), max(degree for degree, _ in columns)
+    given = [formula.input(1, axis) for axis in range(3)]
+    x, y, z = _direction(given) if normalize else [value.apply("widen") for value in given]
+    if most <= _MOST_SINGLE:
+        x, y, z = [value.apply("narrow") for value in (x, y, z)] if normalize else given
+    scales = [
+        math.sqrt({"component": 2 * n + 1, "norm": 1, "integral": (2 * n + 1) / (4 * math.pi)}[normalization])
+        for n in range(most + 1)
+    ]
+    found = dict(_solid_harmonics(x, y, z, scales))
+    values = [found[column].apply("narrow") if most > _MOST_SINGLE else found[column] for column in columns]
+    return Pointwise.of(Span(result), [(Span(vectors), 3)], values)
 
 
-def _solid_harmonics(x: Any, y: Any, z: Any, one: Any, most: int) -> Iterable[tuple[int, int, Any]]:
-    """(l, m, polynomial), with unit norm on the sphere for each l. The polar axis is y."""
+def _direction(vector: Sequence[Value]) -> list[Value]:
+    """In float64, in which no float32 vector's square overflows or underflows."""
+    x, y, z = (value.apply("widen") for value in vector)
     square = x * x + y * y + z * z
-    cosine, sine = one, 0.0  # The real and imaginary parts of (z + ix)^m.
+    # A zero vector, as on a padding edge, is divided by 1: its derivatives of every order are then finite.
+    bounded = square.if_below(
+        _LEAST_SQUARE, square.formula.apply("if_below", 0, square, _LEAST_SQUARE, square + 1), square
+    )
+    inverse = square.formula.apply("div", 1, bounded.apply("sqrt"))
+    return [x * inverse, y * inverse, z * inverse]
+
+
+def _solid_harmonics(x: Value, y: Value, z: Value, scales: Sequence[float]) -> Iterator[tuple[tuple[int, int], Value]]:
+    """Each (l, m) with its polynomial. On the sphere, degree l has the norm scales[l]. The polar axis is y."""
+    constant, square = x.formula.value, x * x + y * y + z * z
+    cosine, sine = constant(1), constant(0)  # The real and imaginary parts of (z + ix)^m.
     diagonal = 1.0
-    for order in range(most + 1):
+    for order in range(len(scales)):
         if order:
             cosine, sine = cosine * z - sine * x, cosine * x + sine * z
             diagonal *= math.sqrt((2 * order - 1) / (2 * order)) if order > 1 else 1.0
-        previous, polar = 0.0, diagonal
-        for degree in range(order, most + 1):
+        previous, polar = constant(0), constant(diagonal * scales[order])
+        for degree in range(order, len(scales)):
             if degree > order:
-                lower = math.sqrt((degree - 1) ** 2 - order**2) * square * previous
-                previous, polar = polar, ((2 * degree - 1) * y * polar - lower) / math.sqrt(degree**2 - order**2)
-            yield degree, order, polar * cosine
+                scale = scales[degree] / math.sqrt(degree**2 - order**2)
+                lower = scale * math.sqrt((degree - 1) ** 2 - order**2) / scales[max(degree - 2, 0)]
+                higher = scale * (2 * degree - 1) / scales[degree - 1]
+                previous, polar = polar, y * (higher * polar) - square * (lower * previous)
+            yield (degree, order), polar * cosine
             if order:
-                yield degree, -order, polar * sine
-
-
-def _degrees(degrees: Any) -> Sequence[int]:
-    # torch.compile may have made a symbol of any int, and `index` pins it to its value.
-    if isinstance(degrees, numbers.Number):
-        return [operator.index(integer("degrees", degrees, 0, MAX_DEGREE))]
-    if type(degrees) in (list, tuple, range) or (isinstance(degrees, np.ndarray) and degrees.ndim == 1):
-        return [operator.index(integer(f"degrees[{n}]", degree, 0, MAX_DEGREE)) for n, degree in enumerate(degrees)]
-    return _degrees_of_irreps(degrees)
-
-
-@constant_result
-def _degrees_of_irreps(degrees: object) -> tuple[int, ...]:
-    irreps = parse_irreps("degrees", degrees)
-    # Harmonics of a vector have parity (-1)^l, and those of a pseudovector are all even.
-    if not any(all(term.ir.p == parity**term.ir.l for term in irreps) for parity in (-1, 1)):
-        raise ValueError(f"degrees is {reprlib.repr(str(irreps))}; expected parities as in '0e+1o+2e' or '0e+1e+2e'")
-    return tuple(term.ir.l for term in irreps for _ in range(term.mul))
+                yield (degree, -order), polar * sine

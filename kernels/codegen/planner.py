@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from ..dtypes import computing_size
+from ..dtypes import computing_size, is_half
 from ..form.form import EDGE, SHARED, Form
 from ..form.problem import Groups
 from ..form.terms import Definition, Span
@@ -14,7 +14,7 @@ from ..ir.kernel import Kernel
 from ..ir.plan import EachTile, Launch, Plan, with_lifetimes
 from ..schedule.passes import Schedule, make_schedule, slots_of
 from ..schedule.storage import partial_name
-from ..schedule.sweeps import Sweep, over_edges, sweeps, tile_width
+from ..schedule.sweeps import Sweep, copied, over_edges, sweeps, tile_width
 from ..tuning import Tuning
 from . import copies
 from .buffers import Buffers
@@ -61,7 +61,7 @@ def make_plan(
 
 class _Planner:
     def __init__(self, form: Form, tuning: Tuning, dtype: str) -> None:
-        self.form, self.tuning = form, tuning
+        self.form, self.tuning, self.half = form, tuning, is_half(dtype)
         self.buffers = Buffers(form, tuning, dtype)
         self.definitions = Definitions(self.buffers)
         self.kernels: list[Kernel] = []
@@ -103,7 +103,12 @@ class _Planner:
         values, partials = dict(buffers.values), dict(buffers.partials)
         scope = Scope(form, domain, values, partials, tag)
         inlined = definitions.begin_sweep(scope)
-        schedule = make_schedule(_paths_alone(sweep), owner, self.tuning, len(inlined))
+        # 16-bit results have to be rounded once, from sums in the workspace.
+        pairs = {} if self.half else copied(sweep)
+        for defined, given in pairs.items():
+            values[defined], partials[defined] = partials.get(given, values[defined]), values[given]
+        paths = Form(form.operands, (), ()) if pairs else _paths_alone(sweep)
+        schedule = make_schedule(paths, owner, self.tuning, len(inlined))
         partials |= buffers.tile_sums(sweep, tag, _stored_once(schedule, form))
 
         # The paths see a shared operand as the owner's, with one row aliased for all. Its partial has a row for each

@@ -10,8 +10,9 @@ import struct
 from collections.abc import Container, Mapping, Sequence
 from importlib.resources import files
 
+from ..dtypes import EXPONENT_FIELDS
 from ..ir import statements as ir
-from ..ir.expressions import Expr, Lookup, Name, is_real, is_wide, op
+from ..ir.expressions import Expr, Lookup, Name, Op, is_real, is_wide, op
 from ..ir.kernel import COLUMN, COLUMN_END, RUN, WORKER, Kernel
 from ..ir.plan import WORKSPACE, Plan
 from ..ir.tasks import run_of_tasks
@@ -89,6 +90,8 @@ class _Function(Vectors):
             case float():
                 rounded = struct.unpack("f", struct.pack("f", expr))[0] if self.itemsize == 4 else expr
                 return f"splat ({self.real} 0x{struct.pack('>d', rounded).hex()})"
+            case Op("widen", (float(exact),)):
+                return f"splat (double 0x{struct.pack('>d', exact).hex()})"
             case Name(text):
                 if text in self.variables:
                     return self.put(f"load {self.type_of(expr)}, ptr {self.variables[text]}")
@@ -102,23 +105,37 @@ class _Function(Vectors):
         args = [self.expression(arg) for arg in expr.args]
         if expr.kind == "int32":
             return args[0]
-        if expr.kind in ("fma", "floor"):
-            vector, name = self.vector(), "fmuladd" if expr.kind == "fma" else "floor"
-            return self.put(self.call(vector, f"{name}.{self.suffix(self.lanes)}", *((vector, arg) for arg in args)))
-        if expr.kind == "if_below":
-            vector = self.vector()
-            test = self.put(f"fcmp olt {vector} {args[0]}, {args[1]}")
-            return self.put(f"select <{self.lanes} x i1> {test}, {vector} {args[2]}, {vector} {args[3]}")
-        if expr.kind in ("widen", "narrow"):
-            cast = "bitcast" if self.itemsize == 8 else "fpext" if expr.kind == "widen" else "fptrunc"
-            return self.put(f"{cast} {self.type_of(expr.args[0])} {args[0]} to {self.type_of(expr)}")
         if is_real(expr):
-            return self.put(f"f{expr.kind} {self.type_of(expr)} {', '.join(args)}")
+            return self.real_operation(expr, args)
         if expr.kind in ("min", "max"):
             return self.put(self.call("i64", f"s{expr.kind}.i64", *(("i64", arg) for arg in args)))
         if expr.kind == "select":
             return self.put(f"select i1 {args[0]}, i64 {args[1]}, i64 {args[2]}")
         return self.put(f"{_TEST.get(expr.kind) or _INTEGER[expr.kind] + ' i64'} {args[0]}, {args[1]}")
+
+    def real_operation(self, expr: Op, args: Sequence[str]) -> str:
+        kind, lanes, vector, given = expr.kind, self.lanes, self.type_of(expr), self.type_of(expr.args[0])
+        bits = 64 if is_wide(expr) else 8 * self.itemsize
+        match kind:
+            case "fma" | "floor" | "sqrt":
+                name = f"{'fmuladd' if kind == 'fma' else kind}.v{lanes}f{bits}"
+                return self.put(self.call(vector, name, *((vector, arg) for arg in args)))
+            case "if_below":
+                test = self.put(f"fcmp olt {given} {args[0]}, {args[1]}")
+                return self.put(f"select <{lanes} x i1> {test}, {vector} {args[2]}, {vector} {args[3]}")
+            case "widen" | "narrow":
+                cast = "bitcast" if given == vector else "fpext" if kind == "widen" else "fptrunc"
+                return self.put(f"{cast} {given} {args[0]} to {vector}")
+            case "zip_low" | "zip_high":
+                first = lanes // 2 * (kind == "zip_high")
+                return self.shuffle(lanes, args[0], args[1], (first + n // 2 + n % 2 * lanes for n in range(lanes)))
+            case "exp2":
+                (shift, offset), integers = EXPONENT_FIELDS[self.itemsize], f"<{lanes} x i{bits}>"
+                biased = self.put(f"fadd {vector} {args[0]}, {self.expression(offset)}")
+                whole = self.put(f"bitcast {vector} {biased} to {integers}")
+                shifted = self.put(f"shl {integers} {whole}, splat (i{bits} {shift})")
+                return self.put(f"bitcast {integers} {shifted} to {vector}")
+        return self.put(f"f{kind} {vector} {', '.join(args)}")
 
     def statement(self, statement: ir.Statement) -> None:
         match statement:

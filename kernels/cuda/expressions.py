@@ -11,7 +11,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from ..ir.expressions import Expr, Lookup, Name, Op, is_real
+from ..dtypes import EXPONENT_FIELDS
+from ..ir.expressions import Expr, Lookup, Name, Op, is_real, is_wide
 from ..ir.kernel import COLUMN, COLUMN_END, THREAD
 from ..ir.statements import For
 
@@ -87,6 +88,14 @@ class Expressions:
                 return f"{'(int)' * real}__ldg({buffer} + {self.expression(at, 3)})"
             case Op("neg", (value,)):
                 return f"-{self.expression(value, 4)}"
+            case Op("widen", (float(number),)):
+                return repr(number)
+            case Op("exp2", (value,)):
+                shift, offset = EXPONENT_FIELDS[self.itemsize]
+                biased = self.expression(Op("add", (value, offset)))
+                if self.itemsize == 4:
+                    return f"__uint_as_float(__float_as_uint({biased}) << {shift})"
+                return f"__longlong_as_double((unsigned long long)__double_as_longlong({biased}) << {shift})"
             case Op("int32", (value,)) if self.is_int32(value):
                 return self.expression(value, outer)
             case Op("widen" | "narrow" | "int32" as kind, (value,)):
@@ -95,8 +104,9 @@ class Expressions:
                 return "({} ? {} : {})".format(*map(self.expression, args))
             case Op("if_below", args):
                 return "({} < {} ? {} : {})".format(*(self.expression(arg, 2) for arg in args))
-            case Op("fma" | "floor" as kind, args):
-                return f"{kind}{'f' * (self.itemsize == 4)}({', '.join(map(self.expression, args))})"
+            case Op("fma" | "floor" | "sqrt" as kind, args):
+                single = self.itemsize == 4 and not is_wide(expr)
+                return f"{kind}{'f' * single}({', '.join(map(self.expression, args))})"
             case Op("min" | "max" as kind, args):
                 function = ("lesser" if kind == "min" else "greater") + "32" * self.is_int32(expr)
                 return f"{function}({', '.join(map(self.expression, args))})"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
 
-from .expressions import Expr, Name, Op
+from .expressions import Expr, Name, Op, is_wide
 from .statements import Let, Load, Pointer, Set, Statement
 
 
@@ -21,7 +21,7 @@ class Builder:
     def compute(self, kind: str, *args: Expr) -> Name:
         expr = Op(kind, args)
         if expr not in self._results:
-            self._results[expr] = Name(f"{self.prefix}{len(self._results)}", real=True)
+            self._results[expr] = Name(f"{self.prefix}{len(self._results)}", real=True, wide=is_wide(expr))
             self.statements.append(Let(self._results[expr], expr))
         return self._results[expr]
 

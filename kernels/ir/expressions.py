@@ -34,7 +34,10 @@ class Name(_Operators):
 
 @dataclass(frozen=True, slots=True)
 class Op(_Operators):
-    """Reals: add, sub, mul, fma, neg, floor, widen, narrow, and if_below(a, b, if a < b, otherwise).
+    """Reals: add, sub, mul, div, fma, neg, floor, sqrt, exp2 of a whole number, if_below(a, b, if a < b, otherwise).
+
+    widen and narrow convert to and from float64, and a widened constant keeps all its digits. On the CPU alone,
+    zip_low and zip_high take lanes in turn from the lower or the upper halves of two reals.
 
     Integers: add, sub, mul, div, min, max, select, and the tests lt, le, and. int32(a) is a, with a promise that it
     fits 32 bits; a variable that starts as one keeps that promise.

@@ -59,6 +59,27 @@ def inlined(form: Form) -> list[str]:
     return [name for name, terms in form.definitions if name not in needed and all(term.inlinable for term in terms)]
 
 
+def copied(sweep: Sweep) -> dict[str, str]:
+    """If a sweep's paths only copy whole rows of defined operands, each with the given operand that it is paired with.
+
+    Such paths need no kernel. A defined operand is written straight to the other's partial, and the other's values
+    are its own partial.
+    """
+    owner, form = sweep
+    names = [slot.operand for path in form.paths for slot in path.slots]
+    elsewhere = {name for definition in form.definitions for name in definition.uses}
+    pairs = {path.slots[0].operand: path.slots[1].operand for path in form.paths}
+    plain = (
+        owner == EDGE
+        and all(path.coefficients == (((0, 0), 1.0),) for path in form.paths)
+        and all(form[name].index == EDGE and form[name].segments == ((form[name].width, 1),) for name in names)
+        and all(first in form.defined and second not in form.defined for first, second in pairs.items())
+        and len(set(names) - elsewhere) == len(names)
+        and set(form.wanted) <= form.used
+    )
+    return pairs if plain else {}
+
+
 def tile_width(form: Form) -> int:
     """The numbers that a sweep keeps for each edge of a tile, in defined operands and their partials."""
     stored = set(form.defined) - set(inlined(form))

@@ -2,14 +2,16 @@
 
 from typing import Any
 
-from ...form.terms import Mix, Spline, Spread, Term, TypedSpline
+from ...form.terms import Mix, Pointwise, Spline, Spread, Term, TypedSpline
 from .base import Generator
 from .mix import MixGenerator
+from .pointwise import PointwiseGenerator
 from .spline import SplineGenerator
 from .spread import SpreadGenerator
 
 GENERATORS: dict[type[Term], type[Generator[Any]]] = {
     Mix: MixGenerator,
+    Pointwise: PointwiseGenerator,
     Spread: SpreadGenerator,
     Spline: SplineGenerator,
     TypedSpline: SplineGenerator,

@@ -5,6 +5,7 @@ A new kind is a subclass of Term, listed in KINDS, and a Generator in `codegen/t
 
 from .base import TYPES, Definition, Span, Term
 from .mix import Mix
+from .pointwise import Pointwise
 from .spline import Knots, Spline, TypedSpline, basis_polynomials
 from .spread import Pattern, Spread
 
@@ -14,6 +15,7 @@ __all__ = [
     "Knots",
     "Mix",
     "Pattern",
+    "Pointwise",
     "Span",
     "Spline",
     "Spread",
@@ -22,5 +24,5 @@ __all__ = [
     "basis_polynomials",
 ]
 
-KINDS: dict[str, type[Term]] = {kind.__name__: kind for kind in (Mix, Spread, Spline, TypedSpline)}
+KINDS: dict[str, type[Term]] = {kind.__name__: kind for kind in (Mix, Pointwise, Spread, Spline, TypedSpline)}
 """Stored Forms name a kind by its class, and list its fields in order. Neither can change."""

@@ -1,0 +1,151 @@
+"""The code of Pointwises. Channels lie across the lanes, or rows do if there is only one channel."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+
+from ...form.formula import arguments
+from ...form.terms import Pointwise
+from ...form.terms.pointwise import Steps
+from ...ir.builder import Builder
+from ...ir.expressions import Expr, Name, is_wide, op
+from ...ir.kernel import STEP, Team
+from ...ir.statements import VECTOR, For, If, Lanes, Let, Statement, Store
+from ..lanes import on_lanes
+from ..rowwise import HIGH, LOCAL_COLUMN, LOW, TASK_ROW, Domain, StoredSpan, Subkernel, Tasks, each_row
+from .base import Assignment, Code, Generator, Scope
+from .functions import Functions
+
+_ROWS_PER_TASK = 256
+# An operation takes about this share of the time of moving a number.
+_WORK_PER_NODE = 1 / 4
+
+
+class PointwiseGenerator(Generator[Pointwise]):
+    def subkernels(self, scope: Scope, group: Sequence[Assignment[Pointwise]], add: bool) -> Code:
+        ((term, at, storages),), domain = group, scope.domain
+        spans, channels = list(map(StoredSpan, storages, term.spans)), term.spans[at].channels
+        work = channels * (sum(term.components) + int(_WORK_PER_NODE * len(term.steps(at).nodes)))
+        contiguous = all(
+            n == 1 or span.component_stride == 1 for span, n in zip(term.spans, term.components, strict=True)
+        )
+        if channels > 1 or not contiguous:
+            steps = -(-channels // domain.tuning.lanes(channels))
+            return domain.copy_tasks(), [Subkernel(steps, _channels_on_lanes(domain, term, at, spans, add), work)]
+        if domain.tuning.warps:
+            return Tasks(1, team=Team(1)), [Subkernel(1, [_row_per_thread(domain, term, at, spans, add)], work)]
+        return Tasks(_ROWS_PER_TASK), [Subkernel(1, [_rows_on_lanes(domain, term, at, spans, add)], work)]
+
+
+def _channels_on_lanes(
+    domain: Domain, term: Pointwise, at: int, spans: Sequence[StoredSpan], add: bool
+) -> list[Statement]:
+    code, channels = Builder("t"), term.spans[at].channels
+    lanes = domain.tuning.lanes(channels)
+
+    def read(span: int, component: int) -> Name:
+        return domain.load(code, spans[span], TASK_ROW, STEP * lanes, term.components[span])[component]
+
+    domain.store(code, spans[at], STEP * lanes, list(_results(code, domain, term.steps(at), read)), add)
+    return [Let(STEP, LOCAL_COLUMN), each_row(on_lanes(channels, lanes, code.statements))]
+
+
+def _row_per_thread(domain: Domain, term: Pointwise, at: int, spans: Sequence[StoredSpan], add: bool) -> Statement:
+    """Each result is stored as soon as it and its neighbours are known, which frees their registers."""
+    code = Builder("t")
+
+    def read(span: int, component: int) -> Name:
+        return code.load(domain.pointer(code, spans[span], TASK_ROW, 0), 0, [component])[0]
+
+    for first, values in _in_runs(_results(code, domain, term.steps(at), read), VECTOR):
+        pointer = domain.pointer(code, spans[at], TASK_ROW, 0)
+        code.statements.append(Store(pointer, 1, tuple(enumerate(values, first)), add))
+    return each_row(Lanes(1, None, code.statements))
+
+
+def _rows_on_lanes(domain: Domain, term: Pointwise, at: int, spans: Sequence[StoredSpan], add: bool) -> Statement:
+    """Rows are moved as vectors and transposed in registers, as gathers and scatters would take far longer."""
+    code, lanes = Builder("t"), domain.tuning.lanes(_ROWS_PER_TASK)
+    # Past the task's end, its last row is computed again.
+    rows = [code.integer(op("min", TASK_ROW + n, HIGH - 1)) for n in range(lanes)]
+
+    def masked(start: int, count: int) -> None:
+        """Has the statements from `start` on touch only `count` lanes."""
+        code.statements[start:] = [Lanes(lanes, count if count < lanes else None, code.statements[start:])]
+
+    def read(span: int, component: int) -> Expr:
+        first, start = component - component % lanes, len(code.statements)
+        vectors = [code.load(domain.pointer(code, spans[span], row, 0), 1, [first])[0] for row in rows]
+        masked(start, term.components[span] - first)
+        return _transposed(code, vectors, component - first)
+
+    for first, values in _in_runs(_results(code, domain, term.steps(at), read), lanes):
+        for n, row in enumerate(rows):
+            vector = _transposed(code, [*values, *[0.0] * (lanes - len(values))], n)
+            store = Store(domain.pointer(code, spans[at], row, 0), 1, ((first, vector),), add)
+            code.statements.append(If(op("lt", TASK_ROW + n, HIGH), [store]) if add else store)
+            masked(len(code.statements) - 1, len(values))
+    return For(TASK_ROW, LOW, HIGH, [Lanes(lanes, None, code.statements)], step=lanes)
+
+
+def _transposed(code: Builder, vectors: Sequence[Expr], number: int) -> Expr:
+    """Lane `number` of each of as many vectors as there are lanes. Each round zips their two halves together."""
+    half = len(vectors) // 2
+
+    def after(rounds: int, at: int) -> Expr:
+        if not rounds:
+            return vectors[at]
+        pair = after(rounds - 1, at // 2), after(rounds - 1, at // 2 + half)
+        return 0.0 if pair == (0.0, 0.0) else code.compute("zip_high" if at % 2 else "zip_low", *pair)
+
+    return after(half.bit_length(), number)
+
+
+def _in_runs(values: Iterator[Expr], length: int) -> Iterator[tuple[int, list[Expr]]]:
+    """Each run with the number of its first value. A value is not asked for until the run before it has been used."""
+    first = 0
+    while run := [value for _, value in zip(range(length), values, strict=False)]:
+        yield first, run
+        first += length
+
+
+def _results(code: Builder, domain: Domain, steps: Steps, read: Callable[[int, int], Expr]) -> Iterator[Expr]:
+    """Adds the statements for each result as it is asked for. `read` takes a span and a component."""
+    nodes, results = steps
+    functions, known, pending = Functions(code, domain.tuning.itemsize), dict[int, Expr](), iter(nodes)
+    uses = Counter([*results, *(number for node in nodes.values() for number in arguments(node))])
+    # A product that is only added to something becomes part of a multiply-add.
+    sums = {number: node[1:] for number, node in nodes.items() if node[0] in ("add", "sub")}
+    products = {
+        number: [n for n in pair if nodes[n][0] == "mul" and uses[n] == 1][-1:] for number, pair in sums.items()
+    }
+    fused = {n for found in products.values() for n in found}
+
+    def compute(kind: str, *given: Expr) -> Name:
+        # A constant takes the precision of what it meets. The test of "if_below" has its own.
+        groups = (given[:2], given[2:]) if kind == "if_below" else (given,)
+        widened = [op("widen", v) if isinstance(v, float) and any(map(is_wide, g)) else v for g in groups for v in g]
+        return code.compute(kind, *widened)
+
+    def value(number: int) -> Expr:
+        kind, *rest = nodes[number]
+        if kind in ("input", "constant"):
+            return read(*rest) if kind == "input" else float(rest[0])
+        if kind in ("sigmoid", "tanh", "softplus"):
+            return getattr(functions, kind)(known[rest[0]])  # type: ignore[no-any-return]
+        if not products.get(number):
+            return compute(kind, *(known[n] for n in rest))
+        (product,) = products[number]
+        (first, second), other = (known[n] for n in nodes[product][1:]), known[rest[rest[0] == product]]
+        if kind == "sub" and rest[0] == product:
+            other = -other if isinstance(other, float) else compute("neg", other)
+        elif kind == "sub":
+            first = -first if isinstance(first, float) else compute("neg", first)
+        return compute("fma", first, second, other)
+
+    for result in results:
+        while result not in known:
+            if (number := next(pending)) not in fused:
+                known[number] = value(number)
+        yield known[result]
