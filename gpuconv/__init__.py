@@ -6,10 +6,12 @@ Only the names in `__all__` are public.
 from . import _moved, workspace  # noqa: F401
 from ._contraction.contraction import SymmetricContraction
 from ._conv import conv, conv_vjp
+from ._gate import Gate
 from ._graph.graph import Graph
 from ._harmonics import spherical_harmonics, spherical_harmonics_vjp
 from ._inspect.explain import explain
 from ._inspect.precompile import precompile
+from ._irreps.harmonics import Harmonics
 from ._irreps.layout import convert_layout
 from ._linear import Linear
 from ._models import accelerate, restore
@@ -20,7 +22,9 @@ from ._radial.table import RadialTable
 
 __version__ = "0.1.0"
 __all__ = [
+    "Gate",
     "Graph",
+    "Harmonics",
     "Linear",
     "Options",
     "Radial",
@@ -40,5 +44,5 @@ __all__ = [
 ]
 
 # Pickles then name the public path, and private modules stay free to move.
-Graph.__module__ = Options.__module__ = Radial.__module__ = RadialTable.__module__ = TensorProduct.__module__ = __name__
-Linear.__module__ = SymmetricContraction.__module__ = __name__
+for _public in (Gate, Graph, Harmonics, Linear, Options, Radial, RadialTable, SymmetricContraction, TensorProduct):
+    _public.__module__ = __name__

@@ -9,8 +9,8 @@ from ._calls import run
 from ._calls.request import Request
 from ._graph.graph import Graph
 from ._options import Options
+from ._product.sources import unpack
 from ._product.tensor_product import TensorProduct
-from ._product.weights import unpack
 from ._radial.radial import Radial
 from .kernels.schedule.storage import partial_name
 
@@ -19,6 +19,7 @@ _OUTS = {
     "z": "out",
     "x": "out[0]",
     "y": "out[1]",
+    "vectors": "out[1]",
     "w": "out[2]",
     "lengths": "out[2]",
     "hidden": "out[2].hidden",
@@ -44,6 +45,7 @@ def conv(
         tp: the tensor product.
         x: (num_senders, irreps_in1.dim) features.
         y: (num_edges, irreps_in2.dim) edge attributes, usually spherical harmonics.
+            `Harmonics(vectors)` stands for those without their being stored.
         w: (num_edges, weight_numel) weights, or (weight_numel,) if they are shared, or None if there are none.
             A `Radial`, or a `RadialTable` called on the lengths, stands for them without their being stored.
         graph: the edges, on the arrays' device.
@@ -63,8 +65,8 @@ def conv(
            [11., 22.]])
     """
     product = instance("tp", tp, TensorProduct)._product
-    source, weights, extras = unpack(product, w)
-    arrays, edges = {"x": x, "y": y, **weights}, instance("graph", graph, Graph)._edges
+    source, given, extras = unpack(product, y, w)
+    arrays, edges = {"x": x, **given}, instance("graph", graph, Graph)._edges
     outs = {} if out is None else {partial_name("z"): out}
     return run(Request(product.convolution((), source), arrays, extras, options, edges, _LABELS, outs, stream))[0]
 
@@ -90,16 +92,16 @@ def conv_vjp(
         out: (dx, dy, dw), each an array to overwrite, or None. For a Radial, dw is a Radial of such arrays.
 
     The other arguments are those of `conv`. For a Radial, dw is a Radial of the gradients by `hidden` and
-    `matrix`. For a table, it is the derivative by each edge's length.
+    `matrix`. For a table, it is the derivative by each edge's length. For Harmonics, dy is that by the vectors.
     """
     names, product = gradient_names(wrt), instance("tp", tp, TensorProduct)._product
-    source, weights, extras = unpack(product, w)
-    outs = {} if out is None else _named_outs(out, wrt, tuple(weights))
+    source, given, extras = unpack(product, y, w)
+    outs = {} if out is None else _named_outs(out, wrt, tuple(given))
     if w is None and "w" in names:
         names = names[:-1]
         if not names:
             return None, None, None
-    arrays, edges = {"x": x, "y": y, **weights, "dz": dz}, instance("graph", graph, Graph)._edges
+    arrays, edges = {"x": x, **given, "dz": dz}, instance("graph", graph, Graph)._edges
     results = run(Request(product.convolution(names, source), arrays, extras, options, edges, _LABELS, outs, stream))
     dx = results.pop(0) if "x" in names else None
     dy = results.pop(0) if "y" in names else None
@@ -108,15 +110,16 @@ def conv_vjp(
     return dx, dy, results.pop() if results else None
 
 
-def _named_outs(out: Any, wrt: str, weights: tuple[str, ...]) -> dict[str, Any]:
-    """`conv_vjp`'s out, as a Request takes it. `weights` are the operands that stand for w."""
+def _named_outs(out: Any, wrt: str, operands: tuple[str, ...]) -> dict[str, Any]:
+    """`conv_vjp`'s out, as a Request takes it. `operands` are those that stand for y and w."""
     if not isinstance(out, tuple | list) or len(out) != 3:
         came = f"{len(out)} items" if isinstance(out, tuple | list) else f"type {type(out).__name__}"
         raise TypeError(f"out has {came}; expected a tuple (dx, dy, dw) of arrays or None")
     for at, name in enumerate("xyw"):
         if out[at] is not None and name not in wrt:
             raise ValueError(f"out[{at}] is given; expected None, as wrt is {wrt!r} and lacks {name!r}")
-    named, dw = {name: array for name, array in zip("xy", out, strict=False) if array is not None}, out[2]
+    y, *weights = operands
+    named, dw = {name: array for name, array in zip(("x", y), out, strict=False) if array is not None}, out[2]
     if dw is not None and not weights:
         raise ValueError("out[2] is given; expected None, as w is")
     if dw is not None and "matrix" in weights:

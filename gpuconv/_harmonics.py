@@ -16,7 +16,7 @@ from ._calls import run
 from ._calls.block import FORWARD, Block, Recipe, Shape, defined_result
 from ._calls.request import Request
 from ._irreps import MAX_DEGREE, parse_irreps
-from ._irreps.harmonics import NORMALIZATIONS, are_harmonics, harmonics_term
+from ._irreps.harmonics import MAX_COLUMNS, NORMALIZATIONS, are_harmonics, harmonics_term
 from ._options import Options
 from .interop.untraced import constant_result
 from .kernels.form.form import EDGE, Form
@@ -94,6 +94,8 @@ def _recipe(degrees: Any, normalize: bool, normalization: str, wanted: tuple[str
         listed = [operator.index(integer(f"degrees[{n}]", degree, 0, MAX_DEGREE)) for n, degree in enumerate(degrees)]
     else:
         listed = list(_degrees_of_irreps(degrees))
+    if (width := sum([2 * degree + 1 for degree in listed])) > MAX_COLUMNS:
+        raise ValueError(f"degrees gives {width} harmonics; expected at most {MAX_COLUMNS}")
     choices = flag("normalize", normalize), choice("normalization", normalization, NORMALIZATIONS), *listed
     return Recipe(_BLOCK, choices, wanted)
 

@@ -79,7 +79,8 @@ class Request(NamedTuple):
         """The Shape and the leading axes of each of `arrays`, and of z."""
         known, counts = self.recipe.block.shapes(*self.recipe.choices), self.counts
         differ = framework.differ if framework else operator.ne
-        shapes, leading = {"z": known["z"]}, dict[str, tuple[Any, ...]]()
+        shapes = {"z": known["z"]}
+        leading: dict[str, tuple[Any, ...]] = {}
         for name, array in arrays.items():
             shape = shapes[name] = known["z" if name == "dz" else name.removeprefix("by_")]
             found, free = tuple(array.shape), not counts and shape.index != SHARED

@@ -10,8 +10,8 @@ from typing import Any
 
 from .._arguments import float_dtype, gradient_names, instance, integer
 from .._options import Options, options_or_default
+from .._product.sources import example_of
 from .._product.tensor_product import TensorProduct
-from .._product.weights import example_of
 from ..kernels.dtypes import STORED_SIZES
 from ..kernels.form.costs import least_bytes, multiply_adds
 from ..kernels.form.csr import MAX_COUNT
@@ -34,6 +34,7 @@ def explain(
     derivative: int = 0,
     wrt: str = "xyw",
     weights: Any = None,
+    harmonics: Any = None,
     options: Options | None = None,
 ) -> Report:
     """Report the kernels, scratch memory and traffic of a convolution. It needs no GPU.
@@ -46,6 +47,7 @@ def explain(
         derivative: 0 for `conv`, 1 for `conv_vjp`, 2 for the backward pass of `conv_vjp`.
         wrt: the gradients that `conv_vjp` computes.
         weights: the `Radial` or `RadialTable` that stands for w, if one does.
+        harmonics: the `Harmonics` that stands for y, if one does. Its vectors are not read.
         options: see `Options`.
 
     Returns:
@@ -65,7 +67,7 @@ def explain(
         raise ValueError(f"target is {reprlib.repr(target)}; expected 'cpu' or a CUDA architecture such as 'sm_90'")
     derivative, names = integer("derivative", derivative, 0, 2), gradient_names(wrt)
     options = options_or_default(options)
-    source = example_of(product, weights, dtype).source
+    source = example_of(product, harmonics, weights, dtype)[0]
     problem = product.convolution(names if derivative else (), source).problem(dtype)
     form = problem.form()
     if derivative == 2:

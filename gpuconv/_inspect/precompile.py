@@ -9,9 +9,9 @@ from typing import Any
 from .._arguments import common_dtype, gradient_names, instance, integer
 from .._calls.traced import operations
 from .._options import Options, options_or_default
-from .._product.lowering import Product, WeightSource
+from .._product.lowering import Product, Sources
+from .._product.sources import Table, example_of
 from .._product.tensor_product import TensorProduct
-from .._product.weights import Table, example_of
 from ..interop import adopted, describe, device_of, framework_of
 from ..kernels.form.operation import Operation, parse
 from ..kernels.form.settings import Settings
@@ -26,6 +26,7 @@ def precompile(
     derivatives: int = 1,
     wrt: str = "xyw",
     weights: Any = None,
+    harmonics: Any = None,
     options: Options | None = None,
 ) -> None:
     """Compile and load all that `Graph`, `conv` and `conv_vjp` need for any sizes: before a capture or a timing.
@@ -37,6 +38,7 @@ def precompile(
             of those gradients, as in a force loss.
         wrt: the first gradients that will be asked for.
         weights: the `Radial` or `RadialTable` that will stand for w, if one will.
+        harmonics: the `Harmonics` that will stand for y, if one will. Its vectors are not read.
         options: those of the calls. Kernels that a `fusion_limit` splits depend on the sizes: a call loads those.
     """
     product = instance("tp", tp, TensorProduct)._product
@@ -44,7 +46,7 @@ def precompile(
     like = like if framework else adopted("like", like)
     describe("like", like)
     dtype = common_dtype({"like": like}, framework)
-    source, _, extras = example_of(product, weights, dtype)
+    source, _, extras = example_of(product, harmonics, weights, dtype)
     names, options = gradient_names(wrt), options_or_default(options)
     derivatives = integer("derivatives", derivatives, 0, 2 if framework else 1)
     if framework:
@@ -77,7 +79,7 @@ def _loading(like: Any) -> Iterator[tuple[Runtime, bool]]:
 
 
 def _operations(
-    product: Product, source: WeightSource, derivatives: int, wrt: tuple[str, ...], options: Options
+    product: Product, source: Sources, derivatives: int, wrt: tuple[str, ...], options: Options
 ) -> Iterator[Operation]:
     """The forward pass, its backward pass by `wrt`, and the backward pass of that by all that it reads."""
     for text, _, _ in operations(product.convolution((), source), options):

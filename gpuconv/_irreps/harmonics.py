@@ -12,6 +12,8 @@ from ..kernels.form.terms import Pointwise, Span
 from . import Irreps
 
 NORMALIZATIONS = ("component", "norm", "integral")
+MAX_COLUMNS = 1024
+"""Generated code grows with them. Every degree once is 169."""
 
 # Past this degree, the recurrences and their derivatives would lose too many digits in float32.
 _MOST_SINGLE = 6

@@ -15,38 +15,41 @@ from .._graph.sorted_edges import OWNERS
 from .._instructions import Connection, Instruction, connection
 from .._irreps import Irreps
 from .._irreps.coefficients import coefficients
+from .._irreps.harmonics import are_harmonics, harmonics_term
 from .._radial.layout import spline_term
 from ..kernels.form.form import EDGE, RECEIVER, SENDER, SHARED, Form, Operand, Path, Segment, Slot, partials
 from ..kernels.form.terms import Definition, Mix, Pattern, Span, Spread, Term
 from ..kernels.lazy import lazy
 
 
-class WeightSource(NamedTuple):
-    """Where the weights come from: an array, `hidden` numbers times one of `types` matrices, or a table."""
+class Sources(NamedTuple):
+    """Where w and y come from, if not from arrays: w is `hidden` numbers times one of `types` matrices, or a table."""
 
     hidden: int | None = None
     types: int = 0
     knots: str = ""
     """A table's `Layout.text`."""
+    harmonics: str = ""
+    """If y is the harmonics of vectors, their normalization."""
+    normalize: bool = False
 
     def operands(self, letters: tuple[str, ...]) -> tuple[str, ...]:
         """The operands that some of the letters x, y and w, in that order, stand for."""
-        if "w" not in letters:
+        if self.harmonics:
+            letters = tuple(["vectors" if letter == "y" else letter for letter in letters])
+        if "w" not in letters or (self.hidden is None and not self.knots):
             return letters
-        return (
-            *letters[:-1],
-            *(("lengths",) if self.knots else ("w",) if self.hidden is None else ("hidden", "matrix")),
-        )
+        return (*letters[:-1], "lengths") if self.knots else (*letters[:-1], "hidden", "matrix")
 
 
-ARRAY = WeightSource()
+ARRAY = Sources()
 
 
 @dataclass(frozen=True, eq=False)
 class Product(Block):
     """A checked tensor product, with its normalisation folded into one scale for each path.
 
-    Its choices are the fields of a WeightSource.
+    Its choices are the fields of Sources.
     """
 
     in1: Irreps
@@ -58,7 +61,10 @@ class Product(Block):
     shared: bool = False
 
     def __post_init__(self) -> None:
-        _ = self.widths  # torch.compile reads it, and cannot trace a lazy attribute's first use.
+        _ = (
+            self.widths,
+            self.takes_harmonics,
+        )  # torch.compile reads these, and cannot trace a lazy attribute's first use.
         super().__post_init__()
 
     @lazy
@@ -81,13 +87,20 @@ class Product(Block):
         weight_numel = sum(channels * components for channels, components in self.weights)
         return {"x": self.in1.dim, "y": self.in2.dim, "w": weight_numel, "z": self.out.dim}
 
+    @lazy
+    def takes_harmonics(self) -> bool:
+        return are_harmonics(self.in2)
+
     def shapes(self, *choices: Any) -> dict[str, Shape]:
-        (hidden, types, knots), widths = choices, self.widths
+        (hidden, types, knots, harmonics, _), widths = choices, self.widths
         shapes = {
             "x": Shape(SENDER, (widths["x"],), "one row per sender", "irreps_in1.dim wide"),
-            "y": Shape(EDGE, (widths["y"],), "one row per edge", "irreps_in2.dim wide"),
             "z": Shape(RECEIVER, (widths["z"],), "one row per node", "irreps_out.dim wide"),
         }
+        if harmonics:
+            shapes["vectors"] = Shape(EDGE, (3,), "one row per edge", "x, y and z")
+        else:
+            shapes["y"] = Shape(EDGE, (widths["y"],), "one row per edge", "irreps_in2.dim wide")
         if knots:
             shapes["lengths"] = Shape(EDGE, (), "one for each edge")
         elif hidden is not None:
@@ -101,9 +114,9 @@ class Product(Block):
         return shapes
 
     def forward(self, indices: Mapping[str, str], *choices: Any) -> Form:
-        return _Lowering(self, indices, WeightSource(*choices)).form()
+        return _Lowering(self, indices, Sources(*choices)).form()
 
-    def convolution(self, wrt: tuple[str, ...] = (), source: WeightSource = ARRAY) -> Recipe:
+    def convolution(self, wrt: tuple[str, ...] = (), source: Sources = ARRAY) -> Recipe:
         """The gradients by the letters `wrt` over a graph, or the forward pass if there are none."""
         return Recipe(self, source, source.operands(wrt) or FORWARD, OWNERS)
 
@@ -119,18 +132,20 @@ class _Channels(NamedTuple):
 class _Lowering:
     """Collects the operands, definitions and paths of a product's Form."""
 
-    def __init__(self, product: Product, indices: Mapping[str, str], source: WeightSource) -> None:
+    def __init__(self, product: Product, indices: Mapping[str, str], source: Sources) -> None:
         self.product = product
         self.operands: dict[str, Operand] = {}
         self.terms: dict[str, list[Term]] = {}
         self.made: dict[Hashable, _Channels] = {}
-        x, y, z = indices["x"], indices["y"], indices["z"]
+        x, y, w, z = (indices[source.operands((letter,))[0]] for letter in "xywz")
         self.give("x", x, product.in1)
         self.give("y", y, product.in2)
         self.y_broadcasts = all(link.unrolled for link in product.connections)
         if self.y_broadcasts:
             self.operands["y"] = Operand("y", y, tuple(Segment(1, term.dim) for term in product.in2), broadcast=True)
-        self.weights(indices[source.operands(("w",))[0]], source)
+        if source.harmonics:
+            self.harmonics(y, source)
+        self.weights(w, source)
         self.give("z", z, product.out)
 
     def give(self, name: str, index: str, irreps: Irreps) -> None:
@@ -138,7 +153,16 @@ class _Lowering:
         segments = tuple(Segment(term.mul, term.ir.dim) for term in irreps)
         self.operands[name] = Operand(name, index, segments, self.product.interleaved)
 
-    def weights(self, index: str, source: WeightSource) -> None:
+    def harmonics(self, index: str, source: Sources) -> None:
+        self.operands["vectors"] = Operand("vectors", index, (Segment(3, 1),))
+        columns: list[tuple[int, int]] = []
+        for mul, (degree, _) in self.product.in2:
+            orders = [(degree, order) for order in range(-degree, degree + 1)]
+            columns += orders * mul if self.product.interleaved else sorted(orders * mul)
+        if columns:
+            self.terms["y"] = [harmonics_term("y", "vectors", columns, source.normalize, source.harmonics)]
+
+    def weights(self, index: str, source: Sources) -> None:
         width = self.product.widths["w"]
         whole = Span("w", 0, width)
         if source.knots:
@@ -153,7 +177,7 @@ class _Lowering:
             )
             spans = Span("hidden", 0, source.hidden), Span("matrix", 0, source.hidden, width), whole
             self.terms["w"] = [Mix(spans, 1, source.types)]
-        self.operands["w"] = Operand("w", index if source == ARRAY else EDGE, self.product.weights)
+        self.operands["w"] = Operand("w", EDGE if "w" in self.terms else index, self.product.weights)
 
     def array(self, name: str, number: int) -> _Channels:
         operand = self.operands[name]

@@ -17,7 +17,7 @@ from .._irreps.layout import LAYOUTS
 from ..interop.untraced import untraced
 from . import e3nn
 from .lowering import Product
-from .weights import unpack
+from .sources import unpack
 
 
 class TensorProduct(Immutable):
@@ -177,15 +177,15 @@ class TensorProduct(Immutable):
         return cls(*irreps, e3nn.measure(module, plain._product), shared_weights=shared, layout=layout)
 
     def __call__(self, x: Any, y: Any, w: Any = None) -> Any:
-        """The product of each row of x, y and w, with no graph. Leading axes broadcast. `w` is as in `conv`.
+        """The product of each row of x, y and w, with no graph. Leading axes broadcast. y and w are as in `conv`.
 
         >>> import numpy as np
         >>> tp = TensorProduct.channelwise("4x1o", "1o")
         >>> tp(np.ones((5, 1, 12)), np.ones((7, 3)), np.ones(12)).shape
         (5, 7, 36)
         """
-        source, weights, extras = unpack(self._product, w)
-        return run(Request(Recipe(self._product, source), {"x": x, "y": y, **weights}, extras))[0]
+        source, arrays, extras = unpack(self._product, y, w)
+        return run(Request(Recipe(self._product, source), {"x": x, **arrays}, extras))[0]
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, TensorProduct) and self._state == other._state

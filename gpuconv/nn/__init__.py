@@ -3,12 +3,14 @@
 from ..interop import named_framework
 from ._contraction import SymmetricContraction
 from ._conv import TensorProductConv
+from ._gate import Gate
 from ._linear import Linear
 from ._tensor_product import TensorProduct
 
-__all__ = ["Linear", "SymmetricContraction", "TensorProduct", "TensorProductConv"]
+__all__ = ["Gate", "Linear", "SymmetricContraction", "TensorProduct", "TensorProductConv"]
 
 named_framework("torch")
 
 # So that pickles name the public path, and the private modules stay free to move.
-Linear.__module__ = SymmetricContraction.__module__ = TensorProduct.__module__ = TensorProductConv.__module__ = __name__
+for _public in (Gate, Linear, SymmetricContraction, TensorProduct, TensorProductConv):
+    _public.__module__ = __name__

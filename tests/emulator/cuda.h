@@ -180,6 +180,10 @@ static unsigned __float_as_uint(float value) { return __builtin_bit_cast(unsigne
 #define fmaf __builtin_fmaf
 #define floor __builtin_floor
 #define floorf __builtin_floorf
+#define sqrt __builtin_sqrt
+#define sqrtf __builtin_sqrtf
+#define __longlong_as_double(bits) __builtin_bit_cast(double, bits)
+#define __double_as_longlong(value) __builtin_bit_cast(long long, value)
 static int __popc(unsigned bits) { return __builtin_popcount(bits); }
 
 template <class T> static T __shfl_sync(unsigned mask, T value, int lane) {

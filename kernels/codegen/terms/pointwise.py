@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from ...form.formula import arguments
 from ...form.terms import Pointwise
-from ...form.terms.pointwise import Steps
+from ...form.terms.pointwise import RESULT, Steps
 from ...ir.builder import Builder
 from ...ir.expressions import Expr, Name, is_wide, op
 from ...ir.kernel import STEP, Team
@@ -25,21 +25,26 @@ _WORK_PER_NODE = 1 / 4
 class PointwiseGenerator(Generator[Pointwise]):
     def subkernels(self, scope: Scope, group: Sequence[Assignment[Pointwise]], add: bool) -> Code:
         ((term, at, storages),), domain = group, scope.domain
-        spans, channels = list(map(StoredSpan, storages, term.spans)), term.spans[at].channels
+        target, channels = group[0].target, term.spans[at].channels
+        # A derivative by a span reads that span's values too.
+        sources = (StoredSpan(scope.values[span.operand], span) for span in term.spans[1:])
+        spans = [StoredSpan(storages[RESULT], term.spans[RESULT]), *sources]
         work = channels * (sum(term.components) + int(_WORK_PER_NODE * len(term.steps(at).nodes)))
         contiguous = all(
             n == 1 or span.component_stride == 1 for span, n in zip(term.spans, term.components, strict=True)
         )
         if channels > 1 or not contiguous:
             steps = -(-channels // domain.tuning.lanes(channels))
-            return domain.copy_tasks(), [Subkernel(steps, _channels_on_lanes(domain, term, at, spans, add), work)]
+            return domain.copy_tasks(), [
+                Subkernel(steps, _channels_on_lanes(domain, term, at, spans, target, add), work)
+            ]
         if domain.tuning.warps:
-            return Tasks(1, team=Team(1)), [Subkernel(1, [_row_per_thread(domain, term, at, spans, add)], work)]
-        return Tasks(_ROWS_PER_TASK), [Subkernel(1, [_rows_on_lanes(domain, term, at, spans, add)], work)]
+            return Tasks(1, team=Team(1)), [Subkernel(1, [_row_per_thread(domain, term, at, spans, target, add)], work)]
+        return Tasks(_ROWS_PER_TASK), [Subkernel(1, [_rows_on_lanes(domain, term, at, spans, target, add)], work)]
 
 
 def _channels_on_lanes(
-    domain: Domain, term: Pointwise, at: int, spans: Sequence[StoredSpan], add: bool
+    domain: Domain, term: Pointwise, at: int, spans: Sequence[StoredSpan], target: StoredSpan, add: bool
 ) -> list[Statement]:
     code, channels = Builder("t"), term.spans[at].channels
     lanes = domain.tuning.lanes(channels)
@@ -47,11 +52,13 @@ def _channels_on_lanes(
     def read(span: int, component: int) -> Name:
         return domain.load(code, spans[span], TASK_ROW, STEP * lanes, term.components[span])[component]
 
-    domain.store(code, spans[at], STEP * lanes, list(_results(code, domain, term.steps(at), read)), add)
+    domain.store(code, target, STEP * lanes, list(_results(code, domain, term.steps(at), read)), add)
     return [Let(STEP, LOCAL_COLUMN), each_row(on_lanes(channels, lanes, code.statements))]
 
 
-def _row_per_thread(domain: Domain, term: Pointwise, at: int, spans: Sequence[StoredSpan], add: bool) -> Statement:
+def _row_per_thread(
+    domain: Domain, term: Pointwise, at: int, spans: Sequence[StoredSpan], target: StoredSpan, add: bool
+) -> Statement:
     """Each result is stored as soon as it and its neighbours are known, which frees their registers."""
     code = Builder("t")
 
@@ -59,12 +66,14 @@ def _row_per_thread(domain: Domain, term: Pointwise, at: int, spans: Sequence[St
         return code.load(domain.pointer(code, spans[span], TASK_ROW, 0), 0, [component])[0]
 
     for first, values in _in_runs(_results(code, domain, term.steps(at), read), VECTOR):
-        pointer = domain.pointer(code, spans[at], TASK_ROW, 0)
+        pointer = domain.pointer(code, target, TASK_ROW, 0)
         code.statements.append(Store(pointer, 1, tuple(enumerate(values, first)), add))
     return each_row(Lanes(1, None, code.statements))
 
 
-def _rows_on_lanes(domain: Domain, term: Pointwise, at: int, spans: Sequence[StoredSpan], add: bool) -> Statement:
+def _rows_on_lanes(
+    domain: Domain, term: Pointwise, at: int, spans: Sequence[StoredSpan], target: StoredSpan, add: bool
+) -> Statement:
     """Rows are moved as vectors and transposed in registers, as gathers and scatters would take far longer."""
     code, lanes = Builder("t"), domain.tuning.lanes(_ROWS_PER_TASK)
     # Past the task's end, its last row is computed again.
@@ -83,7 +92,7 @@ def _rows_on_lanes(domain: Domain, term: Pointwise, at: int, spans: Sequence[Sto
     for first, values in _in_runs(_results(code, domain, term.steps(at), read), lanes):
         for n, row in enumerate(rows):
             vector = _transposed(code, [*values, *[0.0] * (lanes - len(values))], n)
-            store = Store(domain.pointer(code, spans[at], row, 0), 1, ((first, vector),), add)
+            store = Store(domain.pointer(code, target, row, 0), 1, ((first, vector),), add)
             code.statements.append(If(op("lt", TASK_ROW + n, HIGH), [store]) if add else store)
             masked(len(code.statements) - 1, len(values))
     return For(TASK_ROW, LOW, HIGH, [Lanes(lanes, None, code.statements)], step=lanes)

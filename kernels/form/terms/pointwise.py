@@ -60,7 +60,9 @@ class Pointwise(Term):
     @classmethod
     def from_json(cls, spans: tuple[Span, ...], *fields: Any) -> Self:
         components, given, results = fields
-        nodes: tuple[Node, ...] = tuple((kind, *map(real if kind == "constant" else whole, rest)) for kind, *rest in given)
+        nodes: tuple[Node, ...] = tuple(
+            (kind, *map(real if kind == "constant" else whole, rest)) for kind, *rest in given
+        )
         for node in nodes:
             if len(node) - 1 != {**ARITIES, "input": 2, "constant": 1}.get(node[0]):
                 raise ValueError(f"{reprlib.repr(node)} is not an operation")

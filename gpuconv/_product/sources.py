@@ -1,4 +1,4 @@
-"""Whatever is passed as w, as the arrays that kernels read."""
+"""Whatever is passed as y and w, as the arrays that kernels read."""
 
 from __future__ import annotations
 
@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from .._arguments import index_dtype, refuse_out_of_range, same_place
+from .._arguments import index_dtype, instance, refuse_out_of_range, same_place
 from .._calls.request import Extra, Request
+from .._irreps.harmonics import MAX_COLUMNS, Harmonics
 from .._radial.radial import Radial
 from .._radial.table import RadialTable, Tabulated
 from ..interop import adopted, common_device, hand_back, shape_of, type_name
@@ -20,21 +21,31 @@ from ..interop.framework import Framework
 from ..kernels.form.terms import TYPES
 from ..kernels.runtime.protocols import Queue
 from ..kernels.runtime.workspace import MANAGER
-from .lowering import ARRAY, Product, WeightSource
+from .lowering import ARRAY, Product, Sources
+
+Unpacked = tuple[Sources, dict[str, Any], tuple[Extra, ...]]
+"""Where y and w come from; the arrays that have gradients, by operand; and those that have none."""
 
 
-class Weights(NamedTuple):
-    source: WeightSource
-    arrays: dict[str, Any]
-    """Those that have gradients, by operand."""
-    extras: tuple[Extra, ...] = ()
+def unpack(product: Product, y: Any, w: Any) -> Unpacked:
+    if not isinstance(y, Harmonics):
+        source, weights, extras = _weights(product, w)
+        return source, {"y": y, **weights}, extras
+    if not product.takes_harmonics:
+        raise ValueError(
+            f"y is Harmonics, and irreps_in2 is {product.in2}; expected parities as in '0e+1o+2e' or '0e+1e+2e'"
+        )
+    if product.widths["y"] > MAX_COLUMNS:
+        raise ValueError(f"y is Harmonics, and irreps_in2.dim is {product.widths['y']}; expected at most {MAX_COLUMNS}")
+    (hidden, types, knots, _, _), weights, extras = _weights(product, w)
+    return Sources(hidden, types, knots, y.normalization, y.normalize), {"vectors": y.vectors, **weights}, extras
 
 
-def unpack(product: Product, w: Any) -> Weights:
+def _weights(product: Product, w: Any) -> Unpacked:
     if not isinstance(w, (Radial, Tabulated, RadialTable)):
         if w is None and (width := product.widths["w"]):
             raise TypeError(f"w is None; expected weights, as weight_numel is {width}")
-        return Weights(ARRAY, {} if w is None else {"w": w})
+        return ARRAY, {} if w is None else {"w": w}, ()
     if isinstance(w, RadialTable):
         raise TypeError("w is a RadialTable; expected it to be called on the edges' lengths: table(lengths)")
     width = product.widths["w"]
@@ -50,7 +61,7 @@ def unpack(product: Product, w: Any) -> Weights:
         if w.table.num_types:
             # The types come first, as they have to be right before they can pick a start for each length.
             extras = (Types(w.types, w.table.num_types, "lengths", w.check), *extras)
-        return Weights(WeightSource(None, 0, w.table._layout_text), {"lengths": w.lengths}, extras)
+        return Sources(None, 0, w.table._layout_text), {"lengths": w.lengths}, extras
     hidden, matrix = shape_of("hidden", w.hidden), shape_of("matrix", w.matrix)
     if w.types is not None:
         shape_of("types", w.types)
@@ -64,18 +75,19 @@ def unpack(product: Product, w: Any) -> Weights:
         raise ValueError(f"matrix has shape {tuple(shape)}; expected {right}: weight_numel wide")
     arrays = {"hidden": w.hidden, "matrix": w.matrix}
     if w.types is None:
-        return Weights(WeightSource(shape[0]), arrays)
-    return Weights(WeightSource(shape[1], shape[0]), arrays, (Types(w.types, shape[0]),))
+        return Sources(shape[0]), arrays, ()
+    return Sources(shape[1], shape[0]), arrays, (Types(w.types, shape[0]),)
 
 
-def example_of(product: Product, weights: Any, dtype: str = "float32") -> Weights:
-    """For an argument that only says what kind of weights calls will have."""
-    if weights is None:
-        return Weights(ARRAY, {})
-    if not isinstance(weights, (Radial, Tabulated, RadialTable)):
+def example_of(product: Product, harmonics: Any, weights: Any, dtype: str) -> Unpacked:
+    """For arguments that only say what kind of y and w calls will have."""
+    if harmonics is not None:
+        instance("harmonics", harmonics, Harmonics)
+    if weights is not None and not isinstance(weights, (Radial, Tabulated, RadialTable)):
         raise TypeError(f"weights has type {type_name(weights)}; expected a Radial, a RadialTable or None")
-    example = unpack(product, Tabulated(weights, None, False) if isinstance(weights, RadialTable) else weights)
-    for extra in example.extras:
+    w = Tabulated(weights, None, False) if isinstance(weights, RadialTable) else weights
+    example = unpack(product, harmonics, np.zeros(0) if w is None else w)
+    for extra in example[2]:
         extra.check_dtype(dtype)
     return example
 
