@@ -20,6 +20,7 @@ from .._radial.layout import spline_term
 from ..kernels.form.form import EDGE, RECEIVER, SENDER, SHARED, Form, Operand, Path, Segment, Slot, partials
 from ..kernels.form.terms import Definition, Mix, Pattern, Span, Spread, Term
 from ..kernels.lazy import lazy
+from .one_channel import through_outer_products
 
 
 class Sources(NamedTuple):
@@ -114,7 +115,7 @@ class Product(Block):
         return shapes
 
     def forward(self, indices: Mapping[str, str], *choices: Any) -> Form:
-        return _Lowering(self, indices, Sources(*choices)).form()
+        return through_outer_products(_Lowering(self, indices, Sources(*choices)).form())
 
     def convolution(self, wrt: tuple[str, ...] = (), source: Sources = ARRAY) -> Recipe:
         """The gradients by the letters `wrt` over a graph, or the forward pass if there are none."""

@@ -12,7 +12,7 @@ from importlib.resources import files
 
 from ..dtypes import EXPONENT_FIELDS
 from ..ir import statements as ir
-from ..ir.expressions import Expr, Lookup, Name, Op, is_real, is_wide, op
+from ..ir.expressions import GROUP_BYTES, Expr, Lookup, Name, Op, is_real, is_wide, op
 from ..ir.kernel import COLUMN, COLUMN_END, RUN, WORKER, Kernel
 from ..ir.plan import WORKSPACE, Plan
 from ..ir.tasks import run_of_tasks
@@ -126,9 +126,14 @@ class _Function(Vectors):
             case "widen" | "narrow":
                 cast = "bitcast" if given == vector else "fpext" if kind == "widen" else "fptrunc"
                 return self.put(f"{cast} {given} {args[0]} to {vector}")
-            case "zip_low" | "zip_high":
-                first = lanes // 2 * (kind == "zip_high")
-                return self.shuffle(lanes, args[0], args[1], (first + n // 2 + n % 2 * lanes for n in range(lanes)))
+            case "zip_low" | "zip_high" | "zip_groups_low" | "zip_groups_high":
+                group = GROUP_BYTES // self.itemsize
+                unit, run = (group, lanes) if "groups" in kind else (1, group)
+                starts = range(run // 2 * kind.endswith("high"), lanes, run)
+                firsts = (
+                    at + side for start in starts for at in range(start, start + run // 2, unit) for side in (0, lanes)
+                )
+                return self.shuffle(lanes, args[0], args[1], (first + n for first in firsts for n in range(unit)))
             case "exp2":
                 (shift, offset), integers = EXPONENT_FIELDS[self.itemsize], f"<{lanes} x i{bits}>"
                 biased = self.put(f"fadd {vector} {args[0]}, {self.expression(offset)}")

@@ -129,6 +129,11 @@ class Vectors:
             address = self.address(pointer, offset)
             if self.active is None:
                 self.do(f"store {vector} {value}, ptr {address}, align {self.itemsize}")
+            elif self.active.isdigit() and self.idle is None and lanes * self.itemsize < 64:
+                # Before AVX-512, a masked store is far slower on some processors than a few plain ones.
+                count = min(int(self.active), lanes) * stride
+                part = self.shuffle(lanes * stride, value, "poison", range(count))
+                self.do(f"store {self.vector(count)} {part}, ptr {address}, align {self.itemsize}")
             else:
                 arguments = (vector, value), ("ptr", address), alignment
                 name = f"masked.store.{self.suffix(lanes * stride)}.p0"

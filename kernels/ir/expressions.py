@@ -10,6 +10,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import cast
 
+GROUP_BYTES = 16
+
 
 class _Operators:
     __slots__ = ()
@@ -37,7 +39,8 @@ class Op(_Operators):
     """Reals: add, sub, mul, div, fma, neg, floor, sqrt, exp2 of a whole number, if_below(a, b, if a < b, otherwise).
 
     widen and narrow convert to and from float64, and a widened constant keeps all its digits. On the CPU alone,
-    zip_low and zip_high take lanes in turn from the lower or the upper halves of two reals.
+    zip_low and zip_high take lanes in turn from two reals, from the lower or upper half of each group of GROUP_BYTES.
+    zip_groups_low and zip_groups_high do the same with whole groups.
 
     Integers: add, sub, mul, div, min, max, select, and the tests lt, le, and. int32(a) is a, with a promise that it
     fits 32 bits; a variable that starts as one keeps that promise.

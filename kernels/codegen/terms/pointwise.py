@@ -9,7 +9,7 @@ from ...form.formula import arguments
 from ...form.terms import Pointwise
 from ...form.terms.pointwise import RESULT, Steps
 from ...ir.builder import Builder
-from ...ir.expressions import Expr, Name, is_wide, op
+from ...ir.expressions import GROUP_BYTES, Expr, Name, is_wide, op
 from ...ir.kernel import STEP, Team
 from ...ir.statements import VECTOR, For, If, Lanes, Let, Statement, Store
 from ..lanes import on_lanes
@@ -75,7 +75,7 @@ def _rows_on_lanes(
     domain: Domain, term: Pointwise, at: int, spans: Sequence[StoredSpan], target: StoredSpan, add: bool
 ) -> Statement:
     """Rows are moved as vectors and transposed in registers, as gathers and scatters would take far longer."""
-    code, lanes = Builder("t"), domain.tuning.lanes(_ROWS_PER_TASK)
+    code, lanes, itemsize = Builder("t"), domain.tuning.lanes(_ROWS_PER_TASK), domain.tuning.itemsize
     # Past the task's end, its last row is computed again.
     rows = [code.integer(op("min", TASK_ROW + n, HIGH - 1)) for n in range(lanes)]
 
@@ -87,26 +87,37 @@ def _rows_on_lanes(
         first, start = component - component % lanes, len(code.statements)
         vectors = [code.load(domain.pointer(code, spans[span], row, 0), 1, [first])[0] for row in rows]
         masked(start, term.components[span] - first)
-        return _transposed(code, vectors, component - first)
+        return _transposed(code, vectors, component - first, itemsize)
 
     for first, values in _in_runs(_results(code, domain, term.steps(at), read), lanes):
         for n, row in enumerate(rows):
-            vector = _transposed(code, [*values, *[0.0] * (lanes - len(values))], n)
+            vector = _transposed(code, [*values, *[0.0] * (lanes - len(values))], n, itemsize)
             store = Store(domain.pointer(code, target, row, 0), 1, ((first, vector),), add)
             code.statements.append(If(op("lt", TASK_ROW + n, HIGH), [store]) if add else store)
             masked(len(code.statements) - 1, len(values))
     return For(TASK_ROW, LOW, HIGH, [Lanes(lanes, None, code.statements)], step=lanes)
 
 
-def _transposed(code: Builder, vectors: Sequence[Expr], number: int) -> Expr:
-    """Lane `number` of each of as many vectors as there are lanes. Each round zips their two halves together."""
+def _transposed(code: Builder, vectors: Sequence[Expr], number: int, itemsize: int) -> Expr:
+    """Lane `number` of each of as many vectors as there are lanes.
+
+    Numbers are transposed within groups of 16 bytes, and then whole groups are: each step is then one instruction.
+    """
+    size = GROUP_BYTES // itemsize
+    group, within = divmod(number, size)
+    sets = [_zipped(code, "zip", vectors[first : first + size], within) for first in range(0, len(vectors), size)]
+    return _zipped(code, "zip_groups", sets, group)
+
+
+def _zipped(code: Builder, kind: str, vectors: Sequence[Expr], number: int) -> Expr:
+    """One vector of a square's transpose. Each round zips the first half of the vectors with the second."""
     half = len(vectors) // 2
 
     def after(rounds: int, at: int) -> Expr:
         if not rounds:
             return vectors[at]
         pair = after(rounds - 1, at // 2), after(rounds - 1, at // 2 + half)
-        return 0.0 if pair == (0.0, 0.0) else code.compute("zip_high" if at % 2 else "zip_low", *pair)
+        return 0.0 if pair == (0.0, 0.0) else code.compute(f"{kind}_{'high' if at % 2 else 'low'}", *pair)
 
     return after(half.bit_length(), number)
 

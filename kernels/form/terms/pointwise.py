@@ -122,8 +122,10 @@ class Pointwise(Term):
     def tangent(self, source: int, direction: str) -> Self:
         count, new = self.components[source], len(self.spans)
         moves = {("input", source, component): ("input", new, component) for component in range(count)}
-        sources = [
-            *zip(self.spans, self.components, strict=True),
-            (self.spans[source]._replace(operand=direction), count),
-        ]
-        return self.of(self.spans[RESULT], sources[1:], Formula(self.nodes).changes(self.results, moves))
+        changes = Formula(self.nodes).changes(self.results, moves)
+        nodes, results = changes[0].formula.frozen(changes)
+        # A span that it no longer reads has to go: a backward pass is not given the values of a result.
+        kept = sorted({RESULT, new, *(node[1] for node in nodes if node[0] == "input")})
+        spans, components = (*self.spans, self.spans[source]._replace(operand=direction)), (*self.components, count)
+        nodes = tuple(("input", kept.index(node[1]), node[2]) if node[0] == "input" else node for node in nodes)
+        return type(self)(tuple(spans[at] for at in kept), tuple(components[at] for at in kept), nodes, results)
