@@ -10,7 +10,7 @@ import numpy as np
 
 from .. import Options, TensorProduct, precompile
 from ..interop.device import Device
-from . import contraction, meters, radial
+from . import contraction, harmonics, meters, radial
 from .case import Case
 from .meters import Rows
 from .own import Calls
@@ -31,8 +31,8 @@ def degrees(case: Case, device: Device, threads: int, budget: float) -> Rows:
     rows: Rows = {}
     like, options = device.from_host(np.zeros(1, case.dtype)), Options(workspace_limit=None)
     for most in (2, 4, 6):
-        harmonics = [f"{degree}y" for degree in range(most + 1)]
-        tp = TensorProduct.channelwise([(32, irrep) for irrep in harmonics], harmonics, harmonics)
+        irreps = [f"{degree}y" for degree in range(most + 1)]
+        tp = TensorProduct.channelwise([(32, irrep) for irrep in irreps], irreps, irreps)
 
         def load(derivatives: int, tp: Any = tp) -> float:
             return meters.seconds(lambda: precompile(tp, like=like, derivatives=derivatives, options=options))
@@ -48,4 +48,5 @@ STUDIES: dict[str, Callable[[Case, Device, int, float], Rows]] = {
     "large": radial.large,
     "fusion": radial.fusion,
     "contraction": contraction.passes,
+    "harmonics": harmonics.study,
 }
