@@ -5,19 +5,21 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 
+from ...form.form import EDGE
 from ...form.formula import arguments
 from ...form.terms import Pointwise
 from ...form.terms.pointwise import RESULT, Steps
 from ...ir.builder import Builder
 from ...ir.expressions import GROUP_BYTES, Expr, Name, is_wide, op
 from ...ir.kernel import STEP, Team
-from ...ir.statements import VECTOR, For, If, Lanes, Let, Statement, Store
+from ...ir.statements import VECTOR, For, If, Lanes, Let, Prefetch, Statement, Store
 from ..lanes import on_lanes
 from ..rowwise import HIGH, LOCAL_COLUMN, LOW, TASK_ROW, Domain, StoredSpan, Subkernel, Tasks, each_row
 from .base import Assignment, Code, Generator, Scope
 from .functions import Functions
 
 _ROWS_PER_TASK = 256
+_PREFETCHED_ROWS, _LINE_BYTES = 48, 64
 # An operation takes about this share of the time of moving a number.
 _WORK_PER_NODE = 1 / 4
 
@@ -78,6 +80,14 @@ def _rows_on_lanes(
     code, lanes, itemsize = Builder("t"), domain.tuning.lanes(_ROWS_PER_TASK), domain.tuning.itemsize
     # Past the task's end, its last row is computed again.
     rows = [code.integer(op("min", TASK_ROW + n, HIGH - 1)) for n in range(lanes)]
+
+    # The processor's own prefetcher loses track of rows that are touched a few lanes at a time.
+    moved = [(spans[n], n) for n in sorted({node[1] for node in term.steps(at).nodes.values() if node[0] == "input"})]
+    for stored, n in [*moved, (target, at)] if domain.owner == EDGE else ():
+        if not stored.storage.scratch and term.components[n] * itemsize > _LINE_BYTES:
+            ahead = domain.pointer(code, stored, TASK_ROW + _PREFETCHED_ROWS, 0)
+            lines = range(0, lanes * term.components[n], _LINE_BYTES // itemsize)
+            code.statements += [Prefetch(ahead, offset, 0) for offset in lines]
 
     def masked(start: int, count: int) -> None:
         """Has the statements from `start` on touch only `count` lanes."""
