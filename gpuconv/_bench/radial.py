@@ -151,7 +151,7 @@ def _ratio(first: float | None, second: float | None) -> float | None:
     return first / second if first and second else None
 
 
-def _why_no_blas(device: Device) -> str | None:
+def why_no_blas(device: Device) -> str | None:
     ones = device.from_host(np.ones((2, 2), np.float32))
     try:
         device.namespace.matmul(ones, ones)
@@ -174,7 +174,7 @@ def _blas_rate(device: Device, dtype: str, budget: float) -> Rows:
 
 def kinds(case: Case, device: Device, threads: int, budget: float, whole: bool = True) -> Rows:
     """Time each kind of weights. The `whole` study adds peak memory on 4,096 atoms."""
-    layer, no_blas = _Layer(case, device, Options(threads=threads)), _why_no_blas(device)
+    layer, no_blas = _Layer(case, device, Options(threads=threads)), why_no_blas(device)
     meters.expect_close("Radial", layer.radial_error(), case.dtype, 1e-5)
     meters.expect_close("the table", layer.table_error(), case.dtype, 1e-4)
     jobs = layer.jobs(explicit=not no_blas)

@@ -10,7 +10,7 @@ import numpy as np
 
 from .. import Options, TensorProduct, precompile
 from ..interop.device import Device
-from . import contraction, harmonics, meters, radial
+from . import contraction, harmonics, linear, meters, radial
 from .case import Case
 from .meters import Rows
 from .own import Calls
@@ -48,5 +48,6 @@ STUDIES: dict[str, Callable[[Case, Device, int, float], Rows]] = {
     "large": radial.large,
     "fusion": radial.fusion,
     "contraction": contraction.passes,
+    "linear": linear.products,
     "harmonics": harmonics.study,
 }

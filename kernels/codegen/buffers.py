@@ -31,6 +31,8 @@ class Buffers:
         """The buffers that hold something by this point of the Plan, and so are added to."""
         self.slices: dict[str, int] = {}
         """For the buffer of a shared operand's partial: how many tasks may each sum into a slice of their own."""
+        self.in_place: set[str] = set()
+        """The buffers of those typed operands' partials that are too large for even one slice."""
         self.values: dict[str, Storage] = {}
         self.partials: dict[str, Storage] = {}
         self._results = {name: given(partial_name(name), form[name], tuning) for name in form.wanted}
@@ -44,9 +46,10 @@ class Buffers:
         for name, result in self._results.items():
             operand, slices = form[name], 1
             self._copies[name] = 1
-            # A slice holds the partial twice: sums, and their rounding errors. Typed operands are too large for that.
-            if operand.index == SHARED and name not in form.typed:
-                affordable = tuning.slices_bytes // (2 * tuning.itemsize * max(operand.width, 1))
+            # A slice holds the partial twice: sums, and their rounding errors.
+            affordable = tuning.slices_bytes // (2 * tuning.itemsize * max(operand.width, 1))
+            in_place = name in form.typed and not affordable
+            if operand.index == SHARED and not in_place:
                 slices = 1 if tuning.unpacked else max(1, min(tuning.slices, affordable))
                 self._copies[name] = 2 * slices
             self.partials[name] = result
@@ -54,6 +57,8 @@ class Buffers:
                 wider = replace(operand, segments=operand.segments * self._copies[name])
                 self.partials[name] = self.scratch(f"{result.name}_sums", wider, EDGE)
             self.slices[self.partials[name].name] = slices
+            if in_place:
+                self.in_place.add(self.partials[name].name)
 
     def scratch(self, name: str, operand: Operand, owner: str) -> Storage:
         """A new workspace buffer, laid out as the operand is."""

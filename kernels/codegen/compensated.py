@@ -20,13 +20,20 @@ def sum_in_float64(code: Builder, loop: For, values: Sequence[Name]) -> list[Nam
     return totals
 
 
-def add_compensated(code: Builder, pointer: str, stride: int, values: Sequence[tuple[int, Expr]], width: int) -> None:
-    """Kahan summation. Each value comes with the offset of its sum, whose error is kept `width` further on."""
+def add_compensated(
+    code: Builder, pointer: str, stride: int, values: Sequence[tuple[int, Expr]], width: int, errors: str | None = None
+) -> None:
+    """Kahan summation. Each value comes with the offset of its sum, whose error is kept `width` further on.
+
+    That is counted from the pointer `errors`, if there is one.
+    """
+    errors = errors or pointer
     for offset, value in values:
-        total, lost = code.load(pointer, stride, [offset, width + offset])
+        (total,), (lost,) = code.load(pointer, stride, [offset]), code.load(errors, stride, [width + offset])
         term = code.compute("add", value, lost)
         new = code.compute("add", total, term)
-        code.statements.append(Store(pointer, stride, ((offset, new), (width + offset, term - (new - total)))))
+        code.statements.append(Store(pointer, stride, ((offset, new),)))
+        code.statements.append(Store(errors, stride, ((width + offset, term - (new - total)),)))
 
 
 def add_with_carry(

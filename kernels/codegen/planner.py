@@ -25,6 +25,7 @@ from .paths.packing import finish, finish_edges, prepare
 from .paths.placement import Placed, place
 from .rowwise import Domain, StoredSpan
 from .terms.base import Scope
+from .terms.mix import longest_tile
 from .terms.spread import addition
 
 
@@ -52,7 +53,7 @@ def make_plan(
         most_copies=1 if tuning.unpacked or groups else max(tuning.copies, 1),
         edge_bytes=itemsize * max((operand.width for operand in form.operands if operand.index == EDGE), default=0),
         dtype=dtype,
-        longest_tile=max(tuning.task_rows, tuning.tile_bytes // (itemsize * widest)) if widest else None,
+        longest_tile=longest_tile(planner.buffers, form, itemsize * widest) if widest else None,
         owners=tuple(owners),
         scattered=() if tuning.warps else tuple(sorted(planner.scattered)),
     )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 from ..form.csr import lookup_name
 from ..form.form import EDGE
@@ -55,6 +55,8 @@ class Tasks(NamedTuple):
     rows: int = 0
     slices: int = 0
     team: Team = WARP
+    domain: Domain | None = None
+    """The kernel's rows in another order, if the subkernels were made for that."""
 
 
 def each_row(statement: Statement) -> Statement:
@@ -74,6 +76,9 @@ class Domain:
     index: str
     owner: str
     tuning: Tuning
+
+    in_order: ClassVar[bool] = True
+    """Whether neighbouring rows are neighbours in the workspace's buffers too."""
 
     def copy_tasks(self, team: Team = WARP) -> Tasks:
         """For a kernel that does little more than move each row."""
@@ -108,10 +113,16 @@ class Domain:
         pointer = self.pointer(code, array, TASK_ROW, channel)
         code.statements.append(Store(pointer, array.span.channel_stride, placed, add))
 
+    @property
+    def _counted(self) -> str:
+        return PADDED_TILE if self.index == EDGE else self.index
+
+    @property
+    def end(self) -> Expr:
+        """The row after the last."""
+        return WORK_END if self.index == EDGE else count_of(self.index)
+
     def kernel(self, name: str, tasks: Tasks, subkernels: Sequence[Subkernel]) -> Kernel:
-        index = PADDED_TILE if self.index == EDGE else self.index
-        body: list[Statement] = work_range(self.owner) if self.index == EDGE else []
-        begin, end = (WORK_BEGIN, WORK_END) if self.index == EDGE else (0, count_of(index))
         loops: list[Statement] = []
         columns = 0
         for one in subkernels:
@@ -121,13 +132,22 @@ class Domain:
             else:
                 loops.append(each_column(LOCAL_COLUMN, columns, one.columns, one.body))
             columns += one.columns
+        count, shared = (tasks.domain or self).share(tasks, loops)
+        body = [*(work_range(self.owner) if self.index == EDGE else ()), *shared]
+        work = sum(one.work for one in subkernels)
+        return Kernel(name, self._counted, columns, body, work, task_count=count, team=tasks.team)
+
+    def share(self, tasks: Tasks, loops: Sequence[Statement]) -> tuple[Expr, list[Statement]]:
+        """How many tasks there are, and the code that runs `loops` with LOW and HIGH set to the rows of one."""
+        index, begin, end = self._counted, WORK_BEGIN if self.index == EDGE else 0, self.end
+        body: list[Statement] = []
         # Only the device knows how many positions a tile has, so a GPU launches for an estimate, and loops.
         grid_stride = self.index == EDGE and self.tuning.warps
         count = tasks.slices or ceil_div(expected_rows(index) if grid_stride else count_of(index), tasks.rows)
         high = Let(HIGH, op("int32", op("min", LOW + tasks.rows, end)))
         if tasks.slices:
             count = op("min", ceil_div(expected_rows(index), PIECE_LENGTH), count) if grid_stride else count
-            bounds = (op("int32", op("div", (end - begin) * task, count) + begin) for task in (TASK, TASK + 1))
+            bounds = (op("int32", op("div", op("sub", end, begin) * task, count) + begin) for task in (TASK, TASK + 1))
             body += [*map(Let, (LOW, HIGH), bounds), If(op("lt", LOW, HIGH), loops)]
         elif grid_stride:
             first = Name("first")
@@ -135,5 +155,4 @@ class Domain:
             body.append(For(first, TASK * tasks.rows + begin, end, inside, op("mul", count, tasks.rows)))
         else:
             body += [Let(LOW, op("int32", TASK * tasks.rows + begin)), high, If(op("lt", LOW, HIGH), loops)]
-        work = sum(one.work for one in subkernels)
-        return Kernel(name, index, columns, body, work, task_count=count, team=tasks.team)
+        return count, body

@@ -192,6 +192,9 @@ class _Function(Vectors):
                 values, adds = [self.expression(term) for term in terms], None if add == 0 else self.expression(add)
                 for start in range(0, len(values), self.lanes):
                     self.store_sums(pointer, offset + start, values[start : start + self.lanes], adds)
+            case ir.StoreIndex(buffer, at, value):
+                address = self.put(f"getelementptr i32, ptr {self.values[buffer]}, i64 {self.expression(at)}")
+                self.do(f"store i32 {self.put(f'trunc i64 {self.expression(value)} to i32')}, ptr {address}")
             case ir.Prefetch(pointer, offset, _, near):
                 hints = (("i32", "0"), ("i32", "3" if near else "2"), ("i32", "1"))  # read, locality, data
                 self.do(self.call("void", "prefetch.p0", ("ptr", self.address(pointer, offset)), *hints))

@@ -81,6 +81,8 @@ class _Printer(Accesses):
                 yield "__syncthreads();"
             case ir.StoreSums():
                 yield from self.store_sums(statement)
+            case ir.StoreIndex(buffer, at, value):
+                yield f"((int*){buffer})[{self.expression(at)}] = {self.expression(value)};"
             case ir.Prefetch(pointer, offset, stride):
                 yield f"{guard}prefetch({self.address(pointer, offset, stride)});"
             case ir.Comment(text):

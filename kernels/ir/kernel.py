@@ -8,7 +8,20 @@ from typing import NamedTuple
 
 from ..lazy import lazy
 from .expressions import Expr, Lookup, Name, Op
-from .statements import For, If, Let, Pointer, SelectPointer, Statement, Store, StoreSums, Stream, flatten, integers_in
+from .statements import (
+    For,
+    If,
+    Let,
+    Pointer,
+    SelectPointer,
+    Statement,
+    Store,
+    StoreIndex,
+    StoreSums,
+    Stream,
+    flatten,
+    integers_in,
+)
 
 # A back end defines these for a body. It runs one task, for the columns from COLUMN up to COLUMN_END.
 TASK, COLUMN, COLUMN_END = Name("task"), Name("column"), Name("column_end")
@@ -110,6 +123,8 @@ class Kernel:
                     defined.add(pointer)
                 case Store(pointer) | StoreSums(pointer) | Stream(pointer):
                     writes.add(buffer_of[pointer])
+                case StoreIndex(buffer):
+                    writes.add(buffer)
             pending = list(integers_in(statement))
             while pending:
                 match pending.pop():

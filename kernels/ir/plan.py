@@ -115,7 +115,8 @@ class Plan:
     @lazy
     def lookups(self) -> tuple[str, ...]:
         """The int32 arrays, TYPES first. Unused CSR arrays are listed too, so all Plans of a Form take the same."""
-        used = (name for launch in self.launches for name in launch.parameters.lookups)
+        scratch = {buffer.name for buffer in self.buffers}
+        used = (name for launch in self.launches for name in launch.parameters.lookups if name not in scratch)
         names = dict.fromkeys((*array_lengths(dict.fromkeys(self.owners, 0), 0), *used))
         return tuple(sorted(names, key=lambda name: name != TYPES))
 

@@ -85,6 +85,15 @@ class StoreSums:
 
 
 @dataclass(frozen=True, slots=True)
+class StoreIndex:
+    """Writes an int32 to element `at` of a workspace buffer, for a Lookup in a later kernel. It takes one lane."""
+
+    buffer: str
+    at: Expr
+    value: Expr
+
+
+@dataclass(frozen=True, slots=True)
 class Prefetch:
     """Asks for pointer[offset + n * stride] in L2, or in L1 if `near`. It may point anywhere."""
 
@@ -152,7 +161,7 @@ class Lanes:
     idle: Expr | None = None
 
 
-_Access = Pointer | SelectPointer | Load | Store | StoreSums | Prefetch | Stream
+_Access = Pointer | SelectPointer | Load | Store | StoreSums | StoreIndex | Prefetch | Stream
 Statement = Let | Set | _Access | Barrier | Rematerialize | Return | Comment | For | If | Lanes
 
 
@@ -171,6 +180,8 @@ def integers_in(statement: Statement) -> tuple[Expr | None, ...]:
             return (value,)
         case SelectPointer(_, test, (_, first), (_, second)):
             return (test, first, second)
+        case StoreIndex(_, at, value):
+            return (at, value)
         case Lanes(active=active, idle=idle):
             return (active, idle)
         case For(start=start, stop=stop, step=step):

@@ -100,3 +100,10 @@ def test_bad_arrays(convert, changes, error, message):
     good = {"x": np.ones((3, 9)), "w": np.ones((2, 16)), "species": np.zeros(3, int), "dz": np.ones((3, 10))}
     with pytest.raises(error, match=message):
         Linear(*SMALL).vjp(**{name: a if a is None else convert(a) for name, a in (good | changes).items()})
+
+
+def test_float16_is_rounded_once(hardware):
+    case = Case(*SMALL, rows=300, count=3)
+    case.x, case.w, case.dz = (array.astype("float16").astype(float) for array in (case.x, case.w, case.dz))
+    for found, right in zip(case.results(hardware, "float16"), case.expected(), strict=True):
+        np.testing.assert_allclose(found, right.detach().numpy(), rtol=2**-11, atol=1e-5)

@@ -67,10 +67,10 @@ def test_the_module_loads_e3nns_state(keywords):
 def test_weights_for_each_row():
     torch.manual_seed(0)
     modules = [
-        kind("3x0e+2x1o", "2x0e+1o", shared_weights=False, biases=True, _optimize_einsums=False)
+        kind("1030x0e+2x1o", "2x0e+1o", shared_weights=False, biases=True, _optimize_einsums=False)
         for kind in (gpuconv.nn.Linear, o3.Linear)
     ]
-    values = [torch.randn(shape, dtype=torch.float64) for shape in ((5, 9), (5, 8), (2,))]
+    values = [torch.randn(shape, dtype=torch.float64) for shape in ((5, 1036), (5, 2062), (2,))]
     assert_close(*(two_derivatives(module, *values) for module in modules))
     with pytest.raises(TypeError, match="bias is None; expected a tensor"):
         modules[0](*values[:2])

@@ -6,21 +6,30 @@ Lanes always lie along the matrix's contiguous axis, b. Each function takes all 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from itertools import groupby
 from typing import NamedTuple
 
 from ...form.form import EDGE, SHARED
-from ...form.terms import TYPES
 from ...ir.builder import Builder
-from ...ir.expressions import Expr, Lookup, Name, op
+from ...ir.expressions import Expr, Name, op
 from ...ir.kernel import STEP
 from ...ir.statements import For, If, Lanes, Prefetch, Statement, Store, StoreSums
 from ...ir.tiles import WORK_END
+from ...schedule.storage import Storage
+from ..buckets import BUCKET
 from ..lanes import each_step
-from ..rowwise import HIGH, LOCAL_COLUMN, LOW, TASK_ROW, Domain, StoredSpan, Subkernel, add_to_slice, each_row
+from ..rowwise import HIGH, LOCAL_COLUMN, LOW, TASK_ROW, Domain, StoredSpan, Subkernel, each_row
+from .matrix_sums import Sums
 
 # A sum stays in registers over this many rows. They fit L1, and the sum's rounding error stays small.
 _ROWS_PER_SUM = 128
 _SUMS_AT_ONCE = 16
+# A row's own matrix is made in columns of at most this many values of a, so that a tall one is shared out.
+_LONGEST_COLUMN = 1024
+# `to_left_by_rows` goes along b in blocks of this size, so that a few rows of the matrix stay in L1.
+_BLOCK_BYTES = 2048
+_PANEL_BYTES = 64 << 10
+_LINE_BYTES, _MOST_PREFETCHES = 64, 48
 # A multiply-add takes about this share of the time of moving a number.
 _WORK_PER_TERM = 1 / 4
 
@@ -28,7 +37,7 @@ _A = Name("a")
 
 
 class Matmul(NamedTuple):
-    """A Mix, with its spans' buffers. With `types`, matrices are `type_stride` elements apart."""
+    """A Mix, with its spans' buffers. With `types`, the domain is a ByType, and matrices are `type_stride` apart."""
 
     left: StoredSpan
     matrix: StoredSpan
@@ -39,7 +48,12 @@ class Matmul(NamedTuple):
 
     @property
     def shared(self) -> bool:
-        return self.matrix.storage.index == SHARED and not self.types
+        """Whether all rows of a task use one matrix."""
+        return self.matrix.storage.index == SHARED
+
+    def if_known(self, statement: Statement) -> Statement:
+        """Leaves it out for the rows whose type is out of range, whose sums then stay zero."""
+        return If(op("lt", BUCKET, self.types), [statement]) if self.types else statement
 
     @property
     def work(self) -> int:
@@ -64,7 +78,21 @@ def _strips(channels: int, lanes: int, most: int) -> list[_Strip]:
     return [strip for strip, present in zip(found, (runs, rest, tail), strict=True) if present]
 
 
-def to_right(domain: Domain, matmuls: Sequence[Matmul], add: bool) -> Iterator[Subkernel]:
+def panel_for(domain: Domain, matmuls: Sequence[Matmul]) -> Storage | None:
+    """A thread's buffer for the strip of the matrices that one column of `to_right` uses, where a copy pays.
+
+    The caller's matrix may straddle cache lines, and its rows may all fall in a few sets of L1.
+    """
+    tuning, first = domain.tuning, matmuls[0]
+    if tuning.warps or tuning.unpacked or domain.index != EDGE or first.components == 1:
+        return None
+    size = sum(matmul.left.span.channels for matmul in matmuls) * tuning.register_vectors * tuning.vector_bytes
+    if size > _PANEL_BYTES or any(matmul.matrix.storage.scratch or not matmul.shared for matmul in matmuls):
+        return None
+    return Storage(f"panel{size}", EDGE, (size + -size % _LINE_BYTES) // tuning.itemsize, (), "worker")
+
+
+def to_right(domain: Domain, matmuls: Sequence[Matmul], add: bool, panel: Storage | None = None) -> Iterator[Subkernel]:
     """right[b, c] = the sum over a of left[a, c] * matrix[a, b]."""
     tuning, target, components = domain.tuning, matmuls[0].right, matmuls[0].components
     lanes, budget = domain.tuning.lanes(target.span.channels), _budget(domain)
@@ -72,22 +100,35 @@ def to_right(domain: Domain, matmuls: Sequence[Matmul], add: bool) -> Iterator[S
     most = min(tuning.register_vectors * (1 if shared else 2), max(1, budget // components))
     for strip in _strips(target.span.channels, lanes, most):
         height = _rows_at_once(domain, budget // (components * strip.vectors)) if shared else 1
-        outer = Builder("o")
-        channel = outer.integer(LOCAL_COLUMN * (strip.vectors * lanes) + strip.first)
+        outer, packing, packed_rows = Builder("o"), Builder("p"), 0
+        first_channel = LOCAL_COLUMN * (strip.vectors * lanes) + strip.first
+        channel, offsets = outer.integer(first_channel), [n * lanes for n in range(strip.vectors)]
         rows = _rows(outer, height)
         sums = _sums(outer, len(rows), components, strip.vectors)
         for matmul in matmuls:
             code = Builder("t")
             starts = [outer.integer(domain.start(matmul.left, row)) for row in rows]
-            at = _A * matmul.matrix.span.channel_stride + channel
-            vectors = _matrix(domain, outer, code, matmul, at, [n * lanes for n in range(strip.vectors)])
+            if shared and not tuning.warps and not strip.first:
+                _prefetch_next_task(domain, outer, matmul, rows, strip.runs)
+            at = _A * matmul.matrix.span.channel_stride
+            if panel:
+                place, copy = (_A + packed_rows) * (strip.vectors * lanes) + panel.row(0), Builder("c")
+                vectors = _matrix(domain, packing, copy, matmul, at + first_channel, offsets)
+                copy.statements.append(
+                    Store(copy.pointer(panel.name, place), 1, (*zip(offsets, vectors, strict=True),))
+                )
+                packing.statements.append(matmul.if_known(For(_A, 0, matmul.left.span.channels, copy.statements)))
+                vectors = code.load(code.pointer(panel.name, place), 1, offsets)
+                packed_rows += matmul.left.span.channels
+            else:
+                vectors = _matrix(domain, outer, code, matmul, at + channel, offsets)
             for start, row_sums in zip(starts, sums, strict=True):
                 for c, totals in enumerate(row_sums):
                     factor = _broadcast(code, matmul.left, start, _A, 0, c)
                     for total, vector in zip(totals, vectors, strict=True):
                         code.increase(total, [factor, vector])
             loop = For(_A, 0, matmul.left.span.channels, code.statements, unroll=2)
-            outer.statements += _if_typed(domain, matmul, loop)
+            outer.statements.append(matmul.if_known(loop))
         for n, (row, row_sums) in enumerate(zip(rows, sums, strict=True)):
             code = Builder(f"s{n}_")
             pointer = domain.pointer(code, target, row, channel)
@@ -96,7 +137,21 @@ def to_right(domain: Domain, matmuls: Sequence[Matmul], add: bool) -> Iterator[S
                 code.statements.append(Store(pointer, target.span.channel_stride, values, add))
             outer.statements.append(If(op("lt", TASK_ROW + n, HIGH), code.statements))
         body = For(TASK_ROW, LOW, HIGH, [Lanes(lanes, strip.active, outer.statements)], step=height)
-        yield Subkernel(strip.runs, [body], _work(matmuls, strip, lanes))
+        before = [Lanes(lanes, strip.active, packing.statements)] if panel else []
+        yield Subkernel(strip.runs, [*before, body], _work(matmuls, strip, lanes))
+
+
+def _prefetch_next_task(domain: Domain, code: Builder, matmul: Matmul, rows: Sequence[Expr], columns: int) -> None:
+    """Each column asks for its share of the caller's rows that the next task reads, or the first would wait for all."""
+    storage, span = matmul.left
+    size, line = span.end(matmul.components) - span.offset, _LINE_BYTES // domain.tuning.itemsize
+    lines = -(-size // (line * columns))
+    if storage.scratch or size < line * columns or lines * len(rows) > _MOST_PREFETCHES:
+        return
+    for row in rows:
+        ahead = op("min", op("add", row, domain.tuning.task_rows), op("sub", domain.end, 1))
+        pointer = code.pointer(storage.name, LOCAL_COLUMN * (lines * line) + domain.start(matmul.left, ahead))
+        code.statements += [Prefetch(pointer, n * line, 0) for n in range(lines)]
 
 
 def to_left(domain: Domain, matmuls: Sequence[Matmul], add: bool) -> Iterator[Subkernel]:
@@ -118,7 +173,7 @@ def to_left(domain: Domain, matmuls: Sequence[Matmul], add: bool) -> Iterator[Su
                     for totals, right in zip(sums, rights, strict=True):
                         code.increase(totals[n], [vector, right])
                 loop = For(STEP, 0, steps.runs, [Lanes(lanes, steps.active, code.statements)], unroll=1)
-                outer.statements += _if_typed(domain, matmul, loop)
+                outer.statements.append(matmul.if_known(loop))
         span, pointer = target.span, domain.pointer(outer, target, TASK_ROW, channel)
         run = min(lanes, strip.vectors) if span.channel_stride == 1 else 1
         for c, totals in enumerate(sums):
@@ -128,13 +183,57 @@ def to_left(domain: Domain, matmuls: Sequence[Matmul], add: bool) -> Iterator[Su
         yield Subkernel(strip.runs, [each_row(Lanes(lanes, None, outer.statements))], work)
 
 
+def to_left_by_rows(domain: Domain, matmuls: Sequence[Matmul], add: bool) -> Iterator[Subkernel]:
+    """As `to_left`, for a CPU and a matrix that the task's rows share: several rows use each vector of it."""
+    block = Name("block")
+    body: list[Statement] = []
+    for matmul in matmuls:
+        channels = matmul.right.span.channels
+        lanes = domain.tuning.lanes(channels)
+        for steps in _strips(channels, lanes, max(1, _BLOCK_BYTES // (lanes * domain.tuning.itemsize))):
+            adds = 1 if add or body else op("lt", 0, block) if steps.runs > 1 else 0
+            loops = _left_block(domain, matmul, steps, block * (steps.vectors * lanes) + steps.first, adds)
+            body.append(For(block, 0, steps.runs, list(loops)))
+    yield Subkernel(1, body, sum(matmul.work for matmul in matmuls))
+
+
+def _left_block(domain: Domain, matmul: Matmul, steps: _Strip, first: Expr, add: Expr) -> Iterator[Statement]:
+    """The part of `to_left_by_rows` that one run of `steps` gives, from channel `first` on."""
+    target, components, stride = matmul.left, matmul.components, matmul.matrix.span.channel_stride
+    lanes, height = (
+        domain.tuning.lanes(matmul.right.span.channels),
+        _rows_at_once(domain, _budget(domain) // 4 // components),
+    )
+    for band in _strips(target.span.channels, 1, max(1, _budget(domain) // (height * components))):
+        outer, code, b = Builder("o"), Builder("t"), STEP * lanes + first
+        a, rows = outer.integer(_A * band.vectors + band.first), _rows(outer, height)
+        sums = _sums(outer, height, components, band.vectors)
+        starts = [outer.integer(domain.start(matmul.right, row)) for row in rows]
+        rights = [_vectors(code, matmul.right, start, b, 0, components) for start in starts]
+        for n in range(band.vectors):
+            (vector,) = _matrix(domain, outer, code, matmul, a * stride + b, [n * stride])
+            for row_sums, row_rights in zip(sums, rights, strict=True):
+                for totals, right in zip(row_sums, row_rights, strict=True):
+                    code.increase(totals[n], [vector, right])
+        loop = For(STEP, 0, steps.vectors, [Lanes(lanes, steps.active, code.statements)])
+        outer.statements.append(matmul.if_known(loop))
+        for number, (row, row_sums) in enumerate(zip(rows, sums, strict=True)):
+            code = Builder(f"s{number}_")
+            pointer = domain.pointer(code, target, row, a)
+            placed = {_offset(target, n, c): row_sums[c][n] for c in range(components) for n in range(band.vectors)}
+            for _, run in groupby(enumerate(sorted(placed)), lambda pair: pair[1] - pair[0]):
+                offsets = [offset for _, offset in run]
+                code.statements.append(StoreSums(pointer, offsets[0], tuple(placed[at] for at in offsets), add))
+            outer.statements.append(If(op("lt", TASK_ROW + number, HIGH), code.statements))
+        yield For(_A, 0, band.runs, [For(TASK_ROW, LOW, HIGH, [Lanes(lanes, None, outer.statements)], step=height)])
+
+
 def to_row_matrix(domain: Domain, matmuls: Sequence[Matmul], add: bool) -> Iterator[Subkernel]:
-    """matrix[a, b] = the sum over c of left[a, c] * right[b, c], where each row or each type has a matrix."""
-    tuning, first = domain.tuning, matmuls[0]
+    """matrix[a, b] = the sum over c of left[a, c] * right[b, c], where each row has a matrix."""
+    first = matmuls[0]
     channels, lanes = first.right.span.channels, domain.tuning.lanes(first.right.span.channels)
     live = sum(matmul.components for matmul in matmuls)
-    # One task does all rows for a type's matrix, so warps have to be found among the values of a.
-    run = 4 if first.types and tuning.warps else first.left.span.channels
+    run = min(first.left.span.channels, _LONGEST_COLUMN)
     runs = -(-first.left.span.channels // run)
     for strip in _strips(channels, lanes, max(1, min(8, _budget(domain) // live))):
         outer, code = Builder("o"), Builder("t")
@@ -151,12 +250,12 @@ def to_row_matrix(domain: Domain, matmuls: Sequence[Matmul], add: bool) -> Itera
         pointer = _matrix_pointer(domain, outer, code, first, _A * first.matrix.span.channel_stride + channel, offsets)
         code.statements.append(Store(pointer, 1, tuple(zip(offsets, filter(None, totals), strict=True)), add))
         loop = For(_A, lowest, op("min", lowest + run, first.left.span.channels), code.statements)
-        body = Lanes(lanes, strip.active, [*outer.statements, *_if_typed(domain, first, loop)])
+        body = Lanes(lanes, strip.active, [*outer.statements, loop])
         yield Subkernel(strip.runs * runs, [each_row(body)], _work(matmuls, strip, lanes))
 
 
-def to_shared_matrix(domain: Domain, matmuls: Sequence[Matmul], width: int) -> Iterator[Subkernel]:
-    """The partial by a shared matrix: as `to_row_matrix`, but summed over the task's rows and added to its slice."""
+def to_shared_matrix(domain: Domain, matmuls: Sequence[Matmul], targets: Sequence[Sums]) -> Iterator[Subkernel]:
+    """The partial by a shared matrix: as `to_row_matrix`, but summed over the task's rows, and added to `targets`."""
     tuning, target = domain.tuning, matmuls[0].matrix
     channels, lanes = matmuls[0].right.span.channels, domain.tuning.lanes(matmuls[0].right.span.channels)
     last_row = op("min", (first_row := Name("first_row")) + _ROWS_PER_SUM, HIGH)
@@ -184,13 +283,32 @@ def to_shared_matrix(domain: Domain, matmuls: Sequence[Matmul], width: int) -> I
                         factor = _broadcast(code, matmul.left, left, a, n, c)
                         for total, vector in zip(totals, vectors, strict=True):
                             code.increase(total, [factor, vector])
+                if not domain.in_order and not tuning.warps:
+                    _prefetch_next_columns(domain, code, matmul, (left, a), (right, b), strip.vectors * lanes)
                 outer.statements.append(For(TASK_ROW, first_row, last_row, code.statements, nonempty=True))
             stride = target.span.channel_stride
             values = [(n * stride + v * lanes, total) for n, line in enumerate(sums) for v, total in enumerate(line)]
-            add_to_slice(outer, target, a * stride + b, values, width)
+            for one in targets:
+                code = Builder("s")
+                one.add(code, one.pointers(code, a * stride + b + target.span.offset), 1, values)
+                outer.statements += one.guarded(code.statements)
             body = For(first_row, LOW, HIGH, [Lanes(lanes, strip.active, outer.statements)], step=_ROWS_PER_SUM)
             work = _work(matmuls, strip, lanes) * band.runs * band.vectors // target.span.channels
             yield Subkernel(strip.runs * band.runs, [body], work)
+
+
+def _prefetch_next_columns(
+    domain: Domain, code: Builder, matmul: Matmul, left: tuple[Name, Name], right: tuple[Name, Name], breadth: int
+) -> None:
+    """The processor cannot foresee sorted rows, so this asks for what the next columns read of the same row.
+
+    `left` and `right` are each a row's start and a channel.
+    """
+    line = _LINE_BYTES // domain.tuning.itemsize
+    further = [2 * line, 3 * line], [_offset(matmul.right, breadth, c) for c in range(matmul.components)]
+    for array, (start, channel), offsets in zip((matmul.left, matmul.right), (left, right), further, strict=True):
+        pointer = code.pointer(array.storage.name, channel * array.span.channel_stride + start)
+        code.statements += [Prefetch(pointer, offset, 0) for offset in offsets]
 
 
 def transposition(domain: Domain, source: StoredSpan, target: StoredSpan) -> Subkernel:
@@ -238,15 +356,6 @@ def _vectors(code: Builder, array: StoredSpan, start: Name, channel: Expr, furth
     return code.load(pointer, array.span.channel_stride, [_offset(array, further, c) for c in range(components)])
 
 
-def _type(domain: Domain) -> Lookup:
-    return Lookup(TYPES, domain.index_at(EDGE, TASK_ROW))
-
-
-def _if_typed(domain: Domain, matmul: Matmul, statement: Statement) -> list[Statement]:
-    known = op("and", op("le", 0, _type(domain)), op("lt", _type(domain), matmul.types))
-    return [If(known, [statement]) if matmul.types else statement]
-
-
 def _matrix_pointer(domain: Domain, outer: Builder, code: Builder, matmul: Matmul, at: Expr, offsets: list[int]) -> str:
     """Points `at` past the start of the row's matrix. If each row has one, the next row's is prefetched."""
     storage, start = matmul.matrix.storage, domain.start(matmul.matrix, TASK_ROW)
@@ -254,7 +363,7 @@ def _matrix_pointer(domain: Domain, outer: Builder, code: Builder, matmul: Matmu
         ahead = outer.integer(domain.start(matmul.matrix, op("min", TASK_ROW + 1, WORK_END - 1)))
         code.statements += [Prefetch(code.pointer(storage.name, ahead + at), offset, 0) for offset in offsets]
     if matmul.types:
-        start = _type(domain) * matmul.type_stride + start
+        start = BUCKET * matmul.type_stride + start
     return code.pointer(storage.name, outer.integer(start) + at)
 
 

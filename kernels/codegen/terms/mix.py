@@ -6,15 +6,17 @@ from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from ...form.form import EDGE, SHARED, Operand, Segment
+from ...form.form import EDGE, SHARED, Form, Operand, Segment
 from ...form.terms import Definition, Mix, Span
 from ...form.terms.mix import LEFT, MATRIX, RIGHT
-from ...ir.kernel import Kernel
+from ...ir.kernel import EXTRA_PIECES, WARP, Kernel
 from ...ir.statements import For, Pointer, Statement, Stream
-from ...schedule.storage import in_workspace
+from ...schedule.storage import Storage, in_workspace
+from .. import copies
+from ..buckets import LONGEST_TILE, ByType
 from ..buffers import Buffers
 from ..rowwise import LOCAL_COLUMN, LOW, Domain, StoredSpan, Subkernel, Tasks
-from . import matmul, shared_matmul
+from . import matmul, matrix_sums, shared_matmul
 from .base import Assignment, Assignments, Code, Generator, Rewritten, Scope, kernel_name
 from .matmul import Matmul
 
@@ -22,39 +24,89 @@ from .matmul import Matmul
 _LEAST_SIDE = 16
 # A CPU core builds a row of this size in its cache, and then writes it with non-temporal stores.
 _STREAMED_BYTES = range(4 << 10, 256 << 10)
+# Each tile reads every type's matrix, and so has to have this many rows for each type, up to so many bytes.
+_ROWS_PER_TYPE, _TYPED_TILE_BYTES = 128, 64 << 20
+# A partial that is summed in place is rounded once in each tile, so its tiles have to be few.
+_ROWS_IN_PLACE = 2048
+
+
+def longest_tile(buffers: Buffers, form: Form, row_bytes: int) -> int:
+    """The most edges in a tile, each of which takes `row_bytes`."""
+    tuning = buffers.shared_domain.tuning
+    rows = max(tuning.task_rows, tuning.tile_bytes // row_bytes)
+    types = max((term.types for _, terms in form.definitions for term in terms if isinstance(term, Mix)), default=0)
+    if not types:
+        return rows
+    wanted = max(_ROWS_PER_TYPE * types, _ROWS_IN_PLACE if buffers.in_place else 0)
+    return min(max(rows, min(wanted, _TYPED_TILE_BYTES // row_bytes)), LONGEST_TILE)
 
 
 class MixGenerator(Generator[Mix]):
     def __init__(self, buffers: Buffers) -> None:
         super().__init__(buffers)
         self._transposes: dict[StoredSpan, StoredSpan] = {}
+        self._sorted: set[ByType] = set()
 
     def group_key(self, scope: Scope, assignment: Assignment[Mix]) -> Hashable:
         term, at, _ = assignment
         return at, term.components_of(at), term.types, _uses_shared_memory(scope.domain, _matmul(scope, assignment))
 
     def subkernels(self, scope: Scope, group: Sequence[Assignment[Mix]], add: bool) -> Code:
-        domain, at, (storage, span) = scope.domain, group[0].at, group[0].target
-        matmuls, width = [_matmul(scope, one) for one in group], scope.form[span.operand].width
-        first, slices = matmuls[0], Tasks(slices=self.buffers.slices.get(storage.name, 1))
-        if _uses_shared_memory(domain, first):
-            tasks = slices if at == MATRIX else Tasks(shared_matmul.ROWS)
-            return tasks._replace(team=shared_matmul.TEAM), shared_matmul.partial(domain, matmuls, at, add, width)
-        reuses_matrix = first.shared or (first.types and not domain.tuning.warps)
-        rows = Tasks(domain.tuning.task_rows if reuses_matrix else 1)
-        if at != MATRIX:
-            return rows, (matmul.to_right if at == RIGHT else matmul.to_left)(domain, matmuls, add)
-        if first.shared:
-            return slices, matmul.to_shared_matrix(domain, matmuls, width)
-        return Tasks(slices=1) if first.types else rows, matmul.to_row_matrix(domain, matmuls, add)
+        matmuls, at = [_matmul(scope, one) for one in group], group[0].at
+        first, on_gpu = matmuls[0], scope.domain.tuning.warps
+        by_type = _by_type(scope, first.types) if first.types else None
+        domain, tiled = by_type or scope.domain, _uses_shared_memory(scope.domain, first)
+        team = shared_matmul.TEAM if tiled else WARP
+        if at == MATRIX and first.shared:
+            tasks = Tasks(0, self.buffers.slices.get(first.matrix.storage.name, 1), team, by_type)
+            sums = self._sums(scope, first)
+            if tiled:
+                return tasks, shared_matmul.partial(domain, matmuls, at, add, sums)
+            return tasks, matmul.to_shared_matrix(domain, matmuls, sums)
+        if tiled:
+            return Tasks(shared_matmul.ROWS, 0, team, by_type), shared_matmul.partial(domain, matmuls, at, add)
+        tasks = Tasks(domain.tuning.task_rows if first.shared else 1, domain=by_type)
+        if at == RIGHT:
+            panel = matmul.panel_for(domain, matmuls)
+            self.buffers.note([panel] if panel else [])
+            return tasks, matmul.to_right(domain, matmuls, add, panel)
+        if at == LEFT:
+            return tasks, (matmul.to_left_by_rows if by_type and not on_gpu else matmul.to_left)(domain, matmuls, add)
+        return tasks, matmul.to_row_matrix(domain, matmuls, add)
 
     def rewrite(self, scope: Scope, definition: Definition, backward: bool, assignments: Assignments) -> Rewritten:
         assignments = self._with_transposes(scope, assignments)
-        by_matrix = [one for one in assignments if isinstance(one.term, Mix) and one.at == MATRIX]
+        mixes = [one for one in assignments if isinstance(one.term, Mix)]
+        by_matrix = [one for one in mixes if one.at == MATRIX]
+        kernels = [kernel for one in mixes if one.term.types for kernel in self._sort(_by_type(scope, one.term.types))]
+        if errors := dict.fromkeys(filter(None, (self._errors(_matmul(scope, one)) for one in by_matrix))):
+            pieces = replace(scope.domain, index=EXTRA_PIECES)
+            kernels.append(copies.clear(pieces, [(storage, storage.width) for storage in errors]))
         if not self._can_stream(scope.domain, by_matrix):
-            return [], assignments
-        kernel = self._streamed(kernel_name(definition, backward), scope, by_matrix)
-        return [kernel], [one for one in assignments if one not in by_matrix]
+            return kernels, assignments
+        kernels.append(self._streamed(kernel_name(definition, backward), scope, by_matrix))
+        return kernels, [one for one in assignments if one not in by_matrix]
+
+    def _sort(self, domain: ByType) -> list[Kernel]:
+        """One sort serves all products of a tile."""
+        if domain in self._sorted:
+            return []
+        self._sorted.add(domain)
+        self.buffers.note(domain.storages)
+        return domain.sort()
+
+    def _errors(self, one: Matmul) -> Storage | None:
+        """A tile's rounding errors of the partial by the matrix, if that is summed in place."""
+        if (name := one.matrix.storage.name) not in self.buffers.in_place:
+            return None
+        self.buffers.note([errors := Storage(f"{name}_errors", EXTRA_PIECES, one.type_stride, (), "piece")])
+        return errors
+
+    def _sums(self, scope: Scope, one: Matmul) -> list[matrix_sums.Sums]:
+        storage, span = one.matrix
+        if errors := self._errors(one):
+            return matrix_sums.in_place(storage.name, errors)
+        return matrix_sums.in_slices(storage.name, scope.form[span.operand].width, one.types)
 
     def _with_transposes(self, scope: Scope, assignments: Assignments) -> Assignments:
         """`to_left` sums over lanes, which is slow. With a shared matrix transposed once, it becomes `to_right`."""
@@ -110,6 +162,10 @@ class MixGenerator(Generator[Mix]):
         return domain.kernel(name, Tasks(1), [Subkernel(1, body, sum(one.work for one in subkernels))])
 
 
+def _by_type(scope: Scope, types: int) -> ByType:
+    return ByType(EDGE, scope.domain.owner, scope.domain.tuning, types, f"buckets{scope.tag}_of{types}")
+
+
 def _matmul(scope: Scope, assignment: Assignment[Mix]) -> Matmul:
     term, _, storages = assignment
     left, matrix, right = map(StoredSpan, storages, term.spans)
@@ -126,4 +182,5 @@ def _is_better_transposed(scope: Scope, assignment: Assignment[Any]) -> bool:
         return False
     one = _matmul(scope, assignment)
     fills_lanes = 4 * one.left.span.channels >= scope.domain.tuning.lanes(one.right.span.channels)
-    return one.shared and fills_lanes and not _uses_shared_memory(scope.domain, one)
+    # Transposing every type's matrix would cost as much for the types that no row has.
+    return one.shared and not one.types and fills_lanes and not _uses_shared_memory(scope.domain, one)

@@ -18,11 +18,12 @@ from ...form.form import EDGE
 from ...form.terms.mix import LEFT, MATRIX
 from ...ir.builder import Builder
 from ...ir.expressions import Expr, Name, Symbolic, op
-from ...ir.kernel import SHARED_MEMORY, TASK, THREAD, Team
+from ...ir.kernel import SHARED_MEMORY, THREAD, Team
 from ...ir.statements import VECTOR, Barrier, For, If, Lanes, Let, Load, Rematerialize, Set, Statement, Store
-from ..compensated import add_compensated
+from ..buckets import BUCKET
 from ..rowwise import HIGH, LOCAL_COLUMN, LOW, Domain, StoredSpan, Subkernel
 from .matmul import Matmul
+from .matrix_sums import Sums
 
 ROWS = 128
 """The rows of one task."""
@@ -77,14 +78,17 @@ class _Side(NamedTuple):
         return _APART * number if self.length == 128 else 8 * vector + _APART * within
 
 
-def partial(domain: Domain, matmuls: Sequence[Matmul], at: int, add: bool, width: int) -> Iterator[Subkernel]:
-    """The partial by span `at`. The matrix's is added to the task's slice, of `width` sums."""
+def partial(
+    domain: Domain, matmuls: Sequence[Matmul], at: int, add: bool, targets: Sequence[Sums] = ()
+) -> Iterator[Subkernel]:
+    """The partial by span `at`. The matrix's is added to `targets`."""
     first_row, last_row = (Name("first_row"), Name("last_row")) if at == MATRIX else (LOW, HIGH)
     triples = []
     for matmul in matmuls:
         left, right = (_by_rows(domain, a, matmul.components, first_row, last_row) for a in (matmul.left, matmul.right))
         span = matmul.matrix.span
-        rows, columns = _plain(span.channels, span.channel_stride, span.offset), _plain(matmul.right.span.channels, 1)
+        start = BUCKET * matmul.type_stride + span.offset if matmul.types and at != MATRIX else span.offset
+        rows, columns = _plain(span.channels, span.channel_stride, start), _plain(matmul.right.span.channels, 1)
         matrix = _Matrix(matmul.matrix.storage.name, rows, columns)
         # C by (m, n), A by (m, k) and B by (n, k).
         by_matrix = matrix, left.transposed, right.transposed
@@ -101,9 +105,13 @@ def partial(domain: Domain, matmuls: Sequence[Matmul], at: int, add: bool, width
     n = _Side("b", head.integer(op("int32", strip * wide)), wide, _DEPTH * (tall + _PADDING), along)
     sums = [[Name(f"sum{i}_{j}", real=True) for j in range(_PER_THREAD)] for i in range(_PER_THREAD)]
     body: list[Statement] = [Let(total, 0.0, mutable=True) for line in sums for total in line]
-    body += [Lanes(1, None, [Rematerialize(), *_multiply(a, b, m, n, sums)]) for _, a, b in triples]
-    for i, line in enumerate(sums):
-        body.append(_store(result, m, n, i, line, add, width if at == MATRIX else 0))
+    for matmul, (_, a, b) in zip(matmuls, triples, strict=True):
+        product = Lanes(1, None, [Rematerialize(), *_multiply(a, b, m, n, sums)])
+        body.append(product if at == MATRIX else matmul.if_known(product))
+    for target in targets:
+        body += target.guarded([_store(result, m, n, i, line, add, target) for i, line in enumerate(sums)])
+    if not targets:
+        body += [_store(result, m, n, i, line, add, None) for i, line in enumerate(sums)]
     body = [*head.statements, If(op("lt", m.start, result.first.length), body)]
     if at == MATRIX:
         start = Name("sum_start")
@@ -113,7 +121,7 @@ def partial(domain: Domain, matmuls: Sequence[Matmul], at: int, add: bool, width
     yield Subkernel(-(-height // tall) * across, body, sum(matmul.work for matmul in matmuls))
 
 
-def _plain(length: int, stride: int, offset: int = 0) -> _Axis:
+def _plain(length: int, stride: int, offset: Expr = 0) -> _Axis:
     return _Axis(length, lambda at: op("mul", at, stride) + offset, stride)
 
 
@@ -126,7 +134,9 @@ def _by_rows(domain: Domain, array: StoredSpan, components: int, low: Name, high
         start = domain.start(array, op("int32", low + row))
         return op("add", start, op("sub", at, op("mul", row, components)) * span.component_stride if row != at else 0)
 
-    in_order = components == 1 and array.storage.scratch == ("tile" if domain.index == EDGE else "index")
+    in_order = (
+        domain.in_order and components == 1 and array.storage.scratch == ("tile" if domain.index == EDGE else "index")
+    )
     rows = _Axis(op("int32", (high - low) * components), element, array.storage.width if in_order else None, True)
     return _Matrix(array.storage.name, rows, _plain(span.channels, span.channel_stride))
 
@@ -211,19 +221,21 @@ def _multiply(a: _Matrix, b: _Matrix, m: _Side, n: _Side, sums: Sequence[Sequenc
     return [*head.statements, For(step, 0, steps, each.statements), Barrier()]
 
 
-def _store(result: _Matrix, m: _Side, n: _Side, i: int, sums: Sequence[Name], add: bool, slice_width: int) -> Statement:
-    """Stores line `i` of a thread's sums, or adds it to the task's slice if that has a width."""
+def _store(
+    result: _Matrix, m: _Side, n: _Side, i: int, sums: Sequence[Name], add: bool, target: Sums | None
+) -> Statement:
+    """Stores line `i` of a thread's sums, or adds it to the `target` if there is one."""
     row, column, stride = op("int32", m.thread + m.start + m.distance(i)), n.thread + n.start, result.second.stride or 0
     code = Builder(f"s{i}_")
     at = op("add", result.first.element(row), result.second.element(column))
-    pointer = code.pointer(result.buffer, TASK * (2 * slice_width) + at if slice_width else at)
+    pointers = target.pointers(code, at) if target else (code.pointer(result.buffer, at), None)
     left = code.integer(op("int32", op("sub", result.second.length, column)))
     for j, total in enumerate(sums):
         one, values = Builder(f"s{i}_{j}_"), ((n.distance(j) * stride, total),)
-        if slice_width:
-            add_compensated(one, pointer, 0, values, slice_width)
+        if target:
+            target.add(one, pointers, 0, values)
         else:
-            one.statements.append(Store(pointer, 0, values, add))
+            one.statements.append(Store(pointers[0], 0, values, add))
         whole = _whole(result.second, n.length)
         code.statements += one.statements if whole else [If(op("lt", n.distance(j), left), one.statements)]
     return If(op("lt", row, result.first.length), code.statements)
