@@ -21,8 +21,9 @@ def accelerate(model: AnyModel, *, tabulate: bool = False) -> AnyModel:
     Args:
         model: a SevenNet, NequIP or MACE model, or an ASE calculator that holds one. In any other torch module,
             each `e3nn.o3.TensorProduct` is replaced.
-        tabulate: replace each radial network that depends on length alone with a `RadialTable`. A table is fitted
-            again when its weights change, and is not used in training. The last call decides.
+        tabulate: replace each radial network that depends only on an edge's length and species with a
+            `RadialTable`. A table is fitted again when its weights change, and is not used in training. The last
+            call decides.
 
     Raises:
         ValueError: if there is nothing to replace.

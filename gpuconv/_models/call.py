@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import Module
 
@@ -15,17 +16,47 @@ from ..interop.torch.tensors import same
 from .swap import refuse_tracing
 
 
+class Pairs(NamedTuple):
+    """How weights depend on the species at an edge's ends. Species a and b, of n, are the pair number a * n + b."""
+
+    standing_for: NDArray[Any]
+    """(n, n): for each pair, one that is embedded alike. Those that have the same one share a table."""
+    of_edges: Callable[[Any], Tensor]
+    """Takes `Embedded.inputs`, and gives the (2, num_edges) species a and b."""
+    cutoffs: NDArray[Any] | None = None
+    """Each pair's, if they differ."""
+
+
+class NodeInputs(NamedTuple):
+    """The columns that a layer joins to the embedding: some of the edge's first node, and then some of its second.
+
+    For such a layer, `Embedded.inputs` are the nodes' one-hot species and the (2, num_edges) nodes of the edges.
+    """
+
+    modules: tuple[Module, ...]
+    """They hold no state and no code of the user's."""
+    evaluate: Callable[..., tuple[Tensor, Tensor]]
+    """Takes one-hot species and the modules, and gives both sets of columns."""
+    made_from: str
+    """The argument of the layer that it computes them from."""
+
+
 class Embedding(NamedTuple):
     """The modules that turn a length into the input of the radial networks."""
 
     modules: tuple[Module, ...]
     evaluate: Callable[..., tuple[Tensor, Tensor | None]]
-    """Takes (n,) lengths and the modules. Gives that input, and any factor on the weights."""
+    """Takes (n,) lengths and the modules. Gives that input, and any factor on the weights.
+
+    With `pairs`, it also takes the keyword `ends`, the (2, n) species.
+    """
     cutoff: float
     breaks: tuple[float, ...] = ()
     """The lengths at which the embedding is not smooth."""
     bypassed: tuple[Module, ...] = ()
     """Modules that the model calls but `evaluate` goes around. A hook on one would be missed, so it bars a table."""
+    pairs: Pairs | None = None
+    nodes: NodeInputs | None = None
 
 
 class Embedded(NamedTuple):
@@ -34,6 +65,8 @@ class Embedded(NamedTuple):
     lengths: Tensor
     features: Tensor
     factor: Tensor | None = None
+    inputs: Any = None
+    """What else it took, which tells the species."""
 
 
 class ModelCall:
@@ -42,14 +75,12 @@ class ModelCall:
         self.embedded: Embedded | None = None
         self.span: tuple[float, float] | None = None
         """The shortest and longest of the embedded lengths, once they have been read."""
-        self.sample: Any = None
-        """Some of the embedded edges, on which tables are checked."""
-        self.probed: dict[bytes, Any] = {}
-        """The embedding of a table's fixed lengths and then of that sample, keyed by the fixed lengths."""
-        self.again: list[tuple[Tensor, Tensor]] | None = None
-        """A second embedding of all the lengths, with which the first is compared."""
+        self.surveys: dict[bytes, Any] = {}
+        """What checks of tables have found out about the embedded edges, for each way to sort them into pairs."""
         self.network: Module | None = None
         """The radial network whose result goes straight to the convolution that is running."""
+        self.layer_arguments: dict[str, Any] = {}
+        """Those of the layer that is running, if it may have NodeInputs."""
         self.edge_index: Tensor | None = None
         """For a model that passes senders and receivers separately: its layers can then share one sorted Graph."""
         self.species: tuple[Tensor, Tensor] | None = None
@@ -58,7 +89,7 @@ class ModelCall:
         self._sorted: tuple[Tensor, Graph] | None = None
 
     def embed(self, embedded: Embedded) -> None:
-        self.embedded, self.span, self.sample, self.probed, self.again = embedded, None, None, {}, None
+        self.embedded, self.span, self.surveys = embedded, None, {}
         self._versions = _versions(embedded)
 
     def edited(self) -> bool:
@@ -71,6 +102,10 @@ class ModelCall:
             self._sorted = edge_index, graph
         return self._sorted[1]
 
+    def convolves_over(self, edge_index: Tensor) -> bool:
+        """Whether the last `graph` was of these edges."""
+        return self._sorted is not None and self._sorted[0] is edge_index
+
 
 def version(tensor: Tensor) -> int:
     """A count of the edits in place. It misses those through `.data` or in inference mode."""
@@ -80,7 +115,7 @@ def version(tensor: Tensor) -> int:
 def _versions(embedded: Embedded) -> list[tuple[int, bool]]:
     if torch.compiler.is_dynamo_compiling():
         return []
-    return [(version(one), one.requires_grad and not one._backward_hooks) for one in embedded if one is not None]
+    return [(version(one), one.requires_grad and not one._backward_hooks) for one in embedded[:3] if one is not None]
 
 
 _thread = threading.local()

@@ -75,11 +75,11 @@ def _accelerate(root: Module, tabulate: bool, record: _Record) -> None:
             _defer(network, labels[network], tabulate)
             layers[layer] = family
 
-    embeddings: dict[Module, Any] = {}
+    models: dict[Module, ModelRole] = {}
     for module in labels:
         inside = [layer for layer in module.modules() if layer in layers]
         if inside and (adopted := layers[inside[0]].adopt(module)):
-            embeddings |= dict.fromkeys(inside, adopted._embedding())
+            models |= dict.fromkeys(inside, adopted)
     for owner in [*layers, *(module for module in labels if isinstance(module, ModelRole))]:
         for module in owner.modules():
             if module not in settled:
@@ -90,19 +90,20 @@ def _accelerate(root: Module, tabulate: bool, record: _Record) -> None:
             record.note(label, "gpuconv's tensor product", product.replace(module))
 
     if tabulate and record.replaced:
-        _tabulate(layers, embeddings, labels)
+        _tabulate(layers, models, labels)
 
 
-def _tabulate(layers: dict[Module, Family], embeddings: dict[Module, Any], labels: dict[Module, str]) -> None:
+def _tabulate(layers: dict[Module, Family], models: dict[Module, ModelRole], labels: dict[Module, str]) -> None:
     if not layers:
         log.warning("tabulated nothing: radial networks are known only in SevenNet, NequIP and MACE")
     for layer, family in layers.items():
         network = attrgetter(family.network)(layer)
-        embedding = embeddings.get(layer, "it is outside a model that embeds the lengths")
-        if isinstance(embedding, str) or not family.by_length(layer):
+        embedding = (
+            models[layer]._embedding(network) if layer in models else "it is outside a model that embeds the lengths"
+        )
+        if isinstance(embedding, str):
             network._gpuconv_table = None
-            reason = embedding if isinstance(embedding, str) else "it depends on more than the length"
-            log.warning("left %s exact: %s", labels[network], reason)
+            log.warning("left %s exact: %s", labels[network], embedding)
         else:
             tables.fit(network, embedding)
 

@@ -19,7 +19,7 @@ from ..kernels.form.terms import Knots, basis_polynomials
 
 Reals = NDArray[np.float64]
 
-_DEGREES = (5, 7)
+DEGREES = (5, 7)
 # The higher degree costs two more multiply-adds for each weight. It is tried only if the table is too large to stay in
 # a core's cache, and is kept only if it saves a good share of the rows.
 _CACHED_BYTES = 512 << 10
@@ -73,7 +73,7 @@ class _Unfitted(ValueError):
     pass
 
 
-def fit(curves: Sequence[Curve], tolerance: float, degrees: Sequence[int] = _DEGREES) -> list[Fit]:
+def fit(curves: Sequence[Curve], tolerance: float, degrees: Sequence[int] = DEGREES) -> list[Fit]:
     """A spline for each curve, all of one degree."""
     targets = [_Target(curves[0])]
     targets += [_Target(curve, targets[0].width) for curve in curves[1:]]

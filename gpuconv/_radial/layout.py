@@ -12,6 +12,8 @@ from ..kernels.form.terms import Knots, Span, Spline, Term, TypedSpline
 from ..kernels.form.terms.spline import MOST_ROWS, Directory
 from .fitting import Fit, Reals
 
+_LEAST_TYPES, _LEAST_NUMBERS = 64, 1 << 17
+
 
 class Layout(NamedTuple):
     text: str
@@ -31,8 +33,9 @@ def laid_out(fits: Sequence[Fit], typed: bool) -> Layout:
         raise ValueError(f"the table has {rows:,} rows; expected at most {MOST_ROWS // 2:,}: pass a larger `tolerance`")
     if typed:
         # Sizes are rounded up, so that tables of about one size share their kernels. The spare rows are never read.
-        sections, rows = max(len(fit.knots.intervals) for fit in fits), _power_of_two(rows)
-        directory = Directory(fits[0].knots.degree, sections, _power_of_two(len(fits)))
+        sections = max(len(fit.knots.intervals) for fit in fits)
+        rows = _power_of_two(max(rows, _LEAST_NUMBERS // pitch))
+        directory = Directory(fits[0].knots.degree, sections, _power_of_two(max(len(fits), _LEAST_TYPES)))
         layout = Layout(json.dumps({"directory": directory, "rows": rows}), np.zeros(rows * pitch + directory.width))
         entries, first = layout.numbers[rows * pitch :].reshape(-1, directory.entry_width), 0
         for entry, fit in zip(entries[1:], fits, strict=False):

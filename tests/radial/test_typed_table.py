@@ -12,6 +12,7 @@ import torch
 
 import gpuconv
 from gpuconv import RadialTable
+from gpuconv._product.sources import example_of
 from gpuconv.kernels.form.evaluate import evaluate
 from gpuconv.kernels.form.form import EDGE, RECEIVER, SENDER
 
@@ -56,7 +57,7 @@ def check(device, table, case, lengths, types, dtype, tolerance, **keywords):
 def test_values_and_gradients_with_types_out_of_range(device):
     case, lengths, types = typed_case()
     # 3 is within the room that is kept for more types, and the last would be 1 in 32 bits.
-    types[:4], lengths[0] = (-1, 3, 4, 2**32 + 1), 0.0
+    types[:4], lengths[0] = (-1, 3, 64, 2**32 + 1), 0.0
     check(device, table_of(), case, lengths, types, "float64", 1e-8, check=False)
 
 
@@ -75,7 +76,7 @@ def test_only_a_typed_table_takes_the_new_format():
 def test_the_evaluator_gives_the_functions():
     case, lengths, types = typed_case()
     types[0], table = 7, table_of()
-    form = TP._product.convolution((), gpuconv._product.weights.example_of(TP._product, table).source).form()
+    form = TP._product.convolution((), example_of(TP._product, None, table, "float64").source).form()
     values = {"x": case.x, "y": case.y, "lengths": lengths[:, None], "table": table._numbers.row}
     indices = {SENDER: case.senders, RECEIVER: case.receivers, "types": types}
     found = evaluate(form, values, indices, {SENDER: len(case.x), RECEIVER: len(case.dz), EDGE: 60})["z"]

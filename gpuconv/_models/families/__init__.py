@@ -22,8 +22,8 @@ class ModelRole(Role):
             )
         return super().__new__(cls, *arguments, **keywords)
 
-    def _embedding(self) -> Embedding | str:
-        """Its present embedding of the lengths, or the reason why that cannot be tabulated."""
+    def _embedding(self, network: Any) -> Embedding | str:
+        """Its present embedding of the lengths for one of its radial networks, or why that cannot be tabulated."""
         raise NotImplementedError
 
 
@@ -38,5 +38,3 @@ class Family(NamedTuple):
     adopt: Callable[[Any], ModelRole | None]
     """Gives a module its ModelRole, if it is one of the family's models."""
     product_role: type[ProductRole] = ProductRole
-    by_length: Callable[[Any], bool] = lambda layer: True
-    """Whether a layer gives its radial network the embedding and nothing else."""

@@ -2,50 +2,98 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
+import numpy as np
+import torch
 from torch import Tensor
 
-from ..call import Embedded, Embedding, ModelCall, current, during
+from ..call import Embedded, Embedding, ModelCall, NodeInputs, Pairs, current, during
 from ..product import ProductRole
 from ..swap import Role, is_a, own_class, swap
 from . import Family, ModelRole
 
 # The layers whose radial network reads the edge's length alone, and those where it also reads the nodes.
 _BY_LENGTH = tuple(f"RealAgnostic{kind}InteractionBlock" for kind in ("", "Residual", "Density", "DensityResidual"))
-_BY_MORE = tuple(f"RealAgnostic{kind}InteractionBlock" for kind in ("AttResidual", "ResidualNonLinear"))
+_ATTENTION, _NONLINEAR = (f"RealAgnostic{kind}InteractionBlock" for kind in ("AttResidual", "ResidualNonLinear"))
 
 
 class MACE(ModelRole):
     NAME = "mace model"
     radial_embedding: Any
+    node_embedding: Any
+    atomic_numbers: Tensor
 
     def forward(self, data: Any, *arguments: Any, **keywords: Any) -> Any:
         # MACE takes no notice of `Module.training`.
         training = arguments[0] if arguments else keywords.get("training", False)
         return during(ModelCall(self, training), super().forward, data, *arguments, **keywords)
 
-    def _embedding(self) -> Embedding | str:
+    def _embedding(self, network: Any) -> Embedding | str:
         block: Any = self.radial_embedding
         known = isinstance(self.radial_embedding, RadialEmbedding) and is_a(block, "mace", "RadialEmbeddingBlock")
         if not known or not is_a(block.cutoff_fn, "mace", "PolynomialCutoff"):
             return "the model does not have a RadialEmbeddingBlock with a polynomial cutoff"
-        if hasattr(block, "distance_transform"):
-            return "its distance transform depends on the species"
-        return Embedding((block,), _evaluate, float(block.cutoff_fn.r_max))
+        nodes, transform = self._node_inputs(network), getattr(block, "distance_transform", None)
+        if isinstance(nodes, str):
+            return nodes
+        cutoff = float(block.cutoff_fn.r_max)
+        if nodes is None and transform is None:
+            return Embedding((block,), _evaluate, cutoff)
+        numbers = np.arange(len(self.atomic_numbers) ** 2).reshape(len(self.atomic_numbers), -1)
+        symmetric = nodes is None and is_a(transform, "mace", "AgnesiTransform", "SoftTransform")
+        pairs = Pairs(np.minimum(numbers, numbers.T) if symmetric else numbers, _species_of_edges)
+        return Embedding((block,), partial(_evaluate_pairs, self.atomic_numbers), cutoff, pairs=pairs, nodes=nodes)
+
+    def _node_inputs(self, network: Any) -> NodeInputs | str | None:
+        for number, layer in enumerate(getattr(self, "interactions", ())):
+            if getattr(layer, "conv_tp_weights", None) is not network:
+                continue
+            if is_a(layer, "mace", _NONLINEAR):
+                nodes = NodeInputs((layer.source_embedding, layer.target_embedding), _source_and_target, "node_attrs")
+            elif not is_a(layer, "mace", _ATTENTION):
+                return None
+            elif number or hasattr(self, "joint_embedding"):
+                return "it depends on more than the length and the species"
+            else:
+                first: Any = getattr(self.node_embedding, "linear", None)
+                nodes = NodeInputs((first, layer.linear_down), _narrowed, "node_feats")
+            stock = all(is_a(module, "e3nn", "Linear") for module in nodes.modules)
+            return nodes if stock else "it sees the species through a module that is not e3nn's Linear"
+        return None
 
 
 def _evaluate(lengths: Tensor, block: Any) -> Any:
     return block(lengths[:, None], None, None, None)
 
 
+def _evaluate_pairs(elements: Tensor, lengths: Tensor, block: Any, ends: Tensor) -> Any:
+    """Node n is of species n."""
+    return block(lengths[:, None], torch.eye(len(elements), dtype=lengths.dtype, device=lengths.device), ends, elements)
+
+
+def _species_of_edges(inputs: tuple[Tensor, Tensor]) -> Tensor:
+    one_hot, edge_index = inputs
+    return one_hot.argmax(1)[edge_index]
+
+
+def _source_and_target(one_hot: Tensor, source: Any, target: Any) -> tuple[Tensor, Tensor]:
+    return source(one_hot), target(one_hot)
+
+
+def _narrowed(one_hot: Tensor, embedding: Any, down: Any) -> tuple[Tensor, Tensor]:
+    rows = down(embedding(one_hot))
+    return rows, rows
+
+
 class RadialEmbedding(Role):
     NAME = "mace embedding"
 
-    def forward(self, edge_lengths: Tensor, *arguments: Any, **keywords: Any) -> Any:
-        features, factor = super().forward(edge_lengths, *arguments, **keywords)
+    def forward(self, edge_lengths: Tensor, node_attrs: Any, edge_index: Any, *arguments: Any, **keywords: Any) -> Any:
+        features, factor = super().forward(edge_lengths, node_attrs, edge_index, *arguments, **keywords)
         if call := current():
-            call.embed(Embedded(edge_lengths, features, factor))
+            call.embed(Embedded(edge_lengths, features, factor, (node_attrs, edge_index)))
         return features, factor
 
 
@@ -76,6 +124,7 @@ class Interaction(Role):
     def forward(self, *arguments: Any, **keywords: Any) -> Any:
         call = current() or ModelCall()
         call.network = self.conv_tp_weights if self.conv_tp.fuses() else None
+        call.layer_arguments = {**dict(zip(("node_attrs", "node_feats"), arguments, strict=False)), **keywords}
         return during(call, super().forward, *arguments, **keywords)
 
 
@@ -99,11 +148,10 @@ def _adopt(module: Any) -> ModelRole | None:
 
 
 FAMILY = Family(
-    lambda module: is_a(module, "mace", *_BY_LENGTH, *_BY_MORE),
+    lambda module: is_a(module, "mace", *_BY_LENGTH, _ATTENTION, _NONLINEAR),
     "conv_tp",
     "conv_tp_weights",
     _fuse,
     _adopt,
     Convolution,
-    lambda layer: is_a(layer, "mace", *_BY_LENGTH),
 )

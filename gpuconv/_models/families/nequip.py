@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+from operator import itemgetter
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ..._graph.graph import Graph
 from ...nn._watch import intercepted
-from ..call import Embedded, Embedding, ModelCall, current, during
+from ..call import Embedded, Embedding, ModelCall, Pairs, current, during
 from ..product import ProductRole
 from ..swap import Role, is_a, swap
 from . import Family, ModelRole
@@ -23,15 +25,20 @@ class NequIP(ModelRole):
     def forward(self, input: Any) -> Any:
         return during(ModelCall(self, self.training), super().forward, input)
 
-    def _embedding(self) -> Embedding | str:
+    def _embedding(self, network: Any) -> Embedding | str:
         chain = _chain(self)
         if not chain or not isinstance(chain[-1], LastOfEmbedding):
             return f"the model does not embed lengths by {', '.join(_EMBEDDING)} in a row"
-        if chain[0]._per_edge_type:
-            return "its cutoff depends on the species"
         if not is_a(chain[1].cutoff, "nequip", "PolynomialCutoff") and not _is_scripted_polynomial(chain[1].cutoff):
             return f"its cutoff function, {type(chain[1].cutoff).__name__}, is unknown"
-        return Embedding(chain, _evaluate, chain[0].r_max)
+        return Embedding(chain, _evaluate, chain[0].r_max, pairs=_pairs(chain[0]) if chain[0]._per_edge_type else None)
+
+
+def _pairs(normalizer: Any) -> Pairs:
+    """Pairs differ in nothing but their cutoffs."""
+    cutoffs = 1 / np.array(normalizer._rmax_recip.tolist())
+    _, first, places = np.unique(cutoffs, return_index=True, return_inverse=True)
+    return Pairs(first[places].reshape(normalizer.num_types, -1), itemgetter(normalizer.edge_type_field), cutoffs)
 
 
 def _is_scripted_polynomial(module: Any) -> bool:
@@ -48,8 +55,12 @@ def _chain(model: Any) -> tuple[Any, ...]:
     return ()
 
 
-def _evaluate(lengths: Tensor, normalizer: Any, encoding: Any, factor: Any) -> tuple[Tensor, None]:
+def _evaluate(
+    lengths: Tensor, normalizer: Any, encoding: Any, factor: Any, ends: Tensor | None = None
+) -> tuple[Tensor, None]:
     data = {"edge_vectors": torch.nn.functional.pad(lengths[:, None], (0, 2)), "edge_lengths": lengths[:, None]}
+    if ends is not None:
+        data[normalizer.edge_type_field] = ends
     return factor(encoding(normalizer(data)))[factor.out_field], None
 
 
@@ -60,7 +71,7 @@ class LastOfEmbedding(Role):
     def forward(self, data: Any) -> Any:
         data = super().forward(data)
         if call := current():
-            call.embed(Embedded(data["edge_lengths"], data[self.out_field]))
+            call.embed(Embedded(data["edge_lengths"], data[self.out_field], None, data))
         return data
 
 

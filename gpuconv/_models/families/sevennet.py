@@ -19,7 +19,7 @@ class SevenNet(ModelRole):
     def forward(self, input: Any) -> Any:
         return during(ModelCall(self, self.training), super().forward, input)
 
-    def _embedding(self) -> Embedding | str:
+    def _embedding(self, network: Any) -> Embedding | str:
         found: list[Any] = [child for child in self.children() if isinstance(child, EdgeEmbedding)]
         known = len(found) == 1 and is_a(found[0], "sevenn", "EdgeEmbedding")
         if not known or not is_a(found[0].basis_function, "sevenn", "BesselBasis"):

@@ -3,18 +3,24 @@
 from __future__ import annotations
 
 import math
-from typing import TypedDict
+from collections.abc import Callable
+from functools import cache
+from typing import NamedTuple, TypedDict
 
 import numpy as np
 
-from ..._radial.fitting import Reals
-from ..._radial.table import RadialTable
+from ..._radial import fitting
+from ..._radial.fitting import Fit, Reals
+from ..._radial.table import RadialTable, checked_curve
 from ..swap import log
-from .pieces import Pieces, evaluate, pieces
+from .pieces import Pieces, evaluate, pieces, values_and_slopes
 from .probes import InFloat64, LiveNetwork, direction
+from .store import stored
 
 # At 1e-5, the forces of 7net-0 on silicon are 7e-5 eV/A off.
 _TOLERANCE = 5e-7
+# Tables that are joined need one degree. The higher has half the rows, and several tables compete for the cache.
+_PAIR_DEGREES = (7,)
 # A table starts below any bond: at 0.5 angstroms or, for models in larger units, at a tenth of the cutoff.
 _START, _START_SHARE = 0.5, 0.1
 ROUNDING = 1e-6
@@ -22,6 +28,8 @@ ROUNDING = 1e-6
 _BEYOND = np.array([1 + ROUNDING, 1.01, 1.1, 1.5, 2.0])
 _FIXED, _DENSE = 30, 1024
 """How many lengths are probed on every call, and how many after the network has changed."""
+_THINNED = 8
+"""One in this many of those gets all its weights computed, unless a table is new or kept from before a change."""
 # A whole network may have this many times the rounding error of one matrix product.
 _MOST_ROUNDINGS = 100
 _RANDOM = "its weights are not a function of each length alone, as with dropout or batch statistics in training mode"
@@ -47,6 +55,17 @@ class TableState(TypedDict, total=False):
     """What a probe of the table would give."""
     allowed: Reals
     """How far rounding and the table's own error may take a probe's value and slope from the table's."""
+    pairs: dict[int, TableState]
+    """A network that sees the species has only this: a state for each pair that it has met."""
+    seen_among: bytes
+    """For such a pair, the same probe as `seen`, as it last rounded among the rows of other pairs."""
+
+
+class Weights(NamedTuple):
+    """All that a network gives at some lengths, in float64."""
+
+    lengths: Reals
+    rows: Reals
 
 
 def start_of(cutoff: float) -> float:
@@ -100,21 +119,16 @@ def is_random(state: TableState) -> bool:
 
 
 def _tabulate(live: LiveNetwork, state: TableState, lengths: Reals) -> None:
-    cutoff, start = live.embedding.cutoff, start_of(live.embedding.cutoff)
+    cutoff = live.embedding.cutoff
     # A few lengths first, as a network with dropout comes here on every call.
-    for some in (lengths[::32], lengths):
-        weights = live.weights(some)
-        if np.abs(live.weights(some[::-3].copy()) - weights[::-3]).max() > 1e-9 * np.abs(weights).max():
-            raise ValueError(_RANDOM)
+    weights = live.weights(some := lengths[::_THINNED])
+    _check_repeated(weights, live.weights(some[::-3].copy()))
     with InFloat64():
         precise = live.probe(live.embed(lengths))
-    table = state["table"]
-    if table is None or table.cutoff != cutoff or _mismatch(state, lengths, weights, precise):
-        _check_slopes(live, lengths, precise)
-        breaks = [length for length in live.embedding.breaks if start < length < cutoff]
-        state["table"] = RadialTable.fit(live.weights, cutoff, start=start, breaks=breaks, tolerance=_TOLERANCE)
-        if mismatch := _mismatch(state, lengths, weights, precise):
-            raise ValueError(mismatch)
+        _check_repeated(precise[:, 0], live.values(live.embed(lengths[::-3].copy())))
+    every, table = cache(lambda: Weights(lengths, live.weights(lengths))), state["table"]
+    if table is None or table.cutoff != cutoff or _mismatch(state, every(), lengths, precise):
+        _fit(live, state, Weights(some, weights), every, lengths, precise)
 
     inputs = live.embed(lengths)
     rounded = np.abs(live.probe(inputs) - precise).max(axis=0)
@@ -128,6 +142,37 @@ def _tabulate(live: LiveNetwork, state: TableState, lengths: Reals) -> None:
     beyond = np.abs(live.weights(cutoff * _BEYOND))
     vanishes = beyond[0].max() <= ROUNDING * np.abs(weights).max()
     state["longest"] = cutoff * (1 + ROUNDING if vanishes else 1 - ROUNDING) if beyond.any() else math.inf
+
+
+def _check_repeated(first: Reals, every_third: Reals) -> None:
+    if np.abs(every_third - first[::-3]).max() > 1e-9 * np.abs(first).max():
+        raise ValueError(_RANDOM)
+
+
+def _fit(
+    live: LiveNetwork, state: TableState, some: Weights, every: Callable[[], Weights], lengths: Reals, precise: Reals
+) -> None:
+    """Sets a table that agrees with the network: the one on disk if that does, or else a new one."""
+    cutoff, start = live.embedding.cutoff, start_of(live.embedding.cutoff)
+    breaks = [length for length in live.embedding.breaks if start < length < cutoff]
+    curve = checked_curve(("function", live.weights), ("cutoff", cutoff), ("start", start), ("breaks", breaks))
+    degrees = fitting.DEGREES if live.pair is None else _PAIR_DEGREES
+
+    def mismatch(found: Fit, weights: Weights) -> str | None:
+        state["table"] = RadialTable._of([found], _TOLERANCE, typed=False)
+        return _mismatch(state, weights, lengths, precise)
+
+    def new() -> Fit:
+        _check_slopes(live, lengths, precise)
+        (found,) = fitting.fit([curve], _TOLERANCE, degrees)
+        if reason := mismatch(found, every()):
+            raise ValueError(reason)
+        return found
+
+    # What is on disk has passed the whole test, for a network with the same probes at all the lengths.
+    found = stored((curve.bounds, degrees, _TOLERANCE, some.rows.shape[1]), precise[:, 0], new)
+    if found is None or (mismatch(found, some) and mismatch(found, every())):
+        new()
 
 
 def _check_slopes(live: LiveNetwork, lengths: Reals, precise: Reals) -> None:
@@ -150,21 +195,20 @@ def _other_slope(length: float) -> str:
     )
 
 
-def _mismatch(state: TableState, lengths: Reals, weights: Reals, precise: Reals) -> str | None:
+def _mismatch(state: TableState, weights: Weights, lengths: Reals, precise: Reals) -> str | None:
     """How the table differs from the network in float64, or None. Sets `sums` and `allowed`."""
     table = state["table"]
     assert table is not None
-    if weights.shape[1] != table.weight_numel:
+    if weights.rows.shape[1] != table.weight_numel:
         return "it changes its number of weights"
     # The largest value and slope are often at the very start.
     knots, coefficients, *_ = table._fits[0]
-    spline, runs = pieces(knots, coefficients), np.array_split(np.append(lengths, table.start), 16)
-    values, slopes = np.split(np.concatenate([evaluate(spline, run) for run in runs]), 2, axis=1)
+    values, slopes = values_and_slopes(knots, coefficients, np.append(weights.lengths, table.start))
     largest = np.array([np.abs(values).max(), np.abs(slopes).max()])
     largest[1] = np.maximum(largest[1], 1e-3 * largest[0] / (table.cutoff - table.start))
-    errors = np.abs(values[:-1] - weights).max(axis=1)
+    errors = np.abs(values[:-1] - weights.rows).max(axis=1)
     if not errors.max() <= 2 * _TOLERANCE * largest[0]:
-        return f"it has a feature too narrow for a table, near length {lengths[errors.argmax()]:.4g}"
+        return f"it has a feature too narrow for a table, near length {weights.lengths[errors.argmax()]:.4g}"
     factors = direction(table.weight_numel)
     state["sums"] = pieces(knots, coefficients @ factors[:, None])
     # The factors' signs are random, so the errors of the weights add up as those of a random walk do.

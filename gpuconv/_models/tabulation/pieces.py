@@ -27,6 +27,20 @@ def pieces(knots: Knots, coefficients: Reals) -> Pieces:
     return np.concatenate([*starts, beyond]), np.concatenate([*blocks, np.zeros_like(blocks[0][:1])])
 
 
+def values_and_slopes(knots: Knots, coefficients: Reals, lengths: Reals) -> Reals:
+    """(2, lengths, weights), from the start to the cutoff. One matrix product is faster than gathering wide rows."""
+    sections = np.reshape(knots.entry()[1:], (-1, 4))
+    begin, scale, first, last = sections[sections[1:, 0].searchsorted(lengths, side="right")].T
+    place = (lengths - begin) * scale
+    cell = np.clip(np.floor(place), 0, last)
+    rows = (first + cell).astype(int)[:, None] + np.arange(knots.degree + 1)
+    basis = np.zeros((2, len(lengths), knots.rows))
+    for order in (0, 1):
+        powers = np.vander(place - cell, knots.degree + 1 - order, increasing=True) * scale[:, None] ** order
+        np.put_along_axis(basis[order], rows, powers @ np.transpose(basis_polynomials(knots.degree, order)), axis=1)
+    return basis @ coefficients
+
+
 def evaluate(spline: Pieces, lengths: Reals) -> Reals:
     starts, polynomials = spline
     at = starts[1:].searchsorted(lengths, side="right")

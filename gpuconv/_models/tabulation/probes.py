@@ -5,6 +5,7 @@ Running it is the only sure way to see that it has changed: a copy or a hash wou
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Sequence
 from contextlib import nullcontext
 from functools import cache
@@ -12,47 +13,24 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 from torch.nn import Module
 from torch.overrides import TorchFunctionMode
 
 from ..._radial.fitting import Reals
+from ...interop.torch import private
 from ...interop.torch.tensors import to_host, undifferentiated
 from .. import layers
 from ..call import Embedded, Embedding, during
 from ..swap import as_plain
+from .survey import Pair, Sample
 
-_CELLS = 8192
-# A call's sample may have this many edges, or this share of them if that is more.
-_LEAST_SAMPLE, _SAMPLE_SHARE = 256, 1 / 32
 # Cotangents of very different sizes expose a backward pass that clips or normalises. Powers of two add no rounding.
 _GAINS = np.array([2.0**-16, 1.0, 2.0**16])
 # A row may round differently in another place, and the terms of a polynomial cutoff are tens of times their sum.
 _EMBEDDING_ROUNDINGS = 256
-
-
-class Sample(NamedTuple):
-    """Some of a call's edges: their lengths, and what the model made of them."""
-
-    lengths: Reals
-    features: Reals
-    factor: Reals | None
-
-
-def sample(embedded: Embedded, longest: float) -> Sample:
-    """One edge from each occupied cell of a grid of lengths, which is as fine as the sample's size allows."""
-    lengths = embedded.lengths.detach().reshape(-1)
-    cells, numbers = (
-        (lengths * (_CELLS / longest)).long().clamp(max=_CELLS - 1),
-        torch.ones_like(lengths, dtype=torch.long),
-    )
-    edges = to_host(cells.new_full((_CELLS,), -1).scatter_reduce(0, cells, numbers.cumsum(0) - 1, "amax"))
-    while np.count_nonzero(edges >= 0) > max(_LEAST_SAMPLE, _SAMPLE_SHARE * len(lengths)):
-        edges = np.maximum(edges[::2], edges[1::2])
-    chosen = torch.as_tensor(edges[edges >= 0], device=lengths.device)
-    at, features = (to_host(tensor.detach()[chosen].double()) for tensor in (lengths, embedded.features))
-    return Sample(at, features, None if embedded.factor is None else to_host(embedded.factor.detach()[chosen].double()))
 
 
 def same_embedding(embedded: Embedded, again: Sequence[tuple[Tensor, Tensor]]) -> bool:
@@ -75,6 +53,8 @@ class Inputs(NamedTuple):
     features: Tensor
     factor: Tensor | None
     gains: Tensor
+    ends: Tensor | None
+    """The (2, n) species, if the network sees them."""
 
 
 class LiveNetwork:
@@ -82,10 +62,12 @@ class LiveNetwork:
 
     def __init__(self, network: Module, embedding: Embedding, lengths: Tensor | None = None) -> None:
         self.network, self.embedding = network, embedding
-        self.modules = [*embedding.modules, network]
-        for module in self.modules:
-            self.modules += [child for _, child in module._modules.items() if child is not None]
-        groups = [group for module in self.modules for group in (module._parameters, module._buffers)]
+        self.pair: Pair = None
+        """The pair of species that lengths are of, where none is given with them."""
+        self.modules = _with_children([*embedding.modules, network])
+        self.node_modules = _with_children(embedding.nodes.modules if embedding.nodes else ())
+        self._node_rows: list[Tensor] = []
+        groups = [group for one in self.node_modules + self.modules for group in (one._parameters, one._buffers)]
         self.tensors = [one for group in groups for _, one in group.items() if one is not None]
         self.like = next(one for one in self.tensors if one.is_floating_point()) if lengths is None else lengths
         self.differentiated = torch.is_grad_enabled()
@@ -93,29 +75,64 @@ class LiveNetwork:
         self.reaches_outside = False
         """Whether a probe depended on a tensor that is being differentiated, and that the modules do not hold."""
 
-    def embed(self, lengths: Reals, sampled: Sample | None = None) -> Inputs:
-        """The rows of `sampled` come last, with the values that the model gave them."""
+    def of(self, pair: Pair) -> LiveNetwork:
+        """The network as a function of the length alone, with that pair's cutoff."""
+        if pair is None:
+            return self
+        one = copy.copy(self)
+        one.pair, pairs = pair, self.embedding.pairs
+        if pairs is not None and pairs.cutoffs is not None:
+            one.embedding = self.embedding._replace(cutoff=float(pairs.cutoffs[pair]))
+        return one
+
+    def embed(self, lengths: Reals, sampled: Sample | None = None, pairs: NDArray[Any] | None = None) -> Inputs:
+        """The rows of `sampled` come last, with the values that the model gave them. `pairs` are those of all rows."""
         every = lengths if sampled is None else np.concatenate([lengths, sampled.lengths])
         leaf = torch.tensor(every, dtype=self.like.dtype, device=self.like.device, requires_grad=True)
-        features, factor = self._embedded(leaf)
+        ends = self.ends(leaf, pairs)
+        features, factor = self._embedded(leaf, ends)
         if sampled is not None:
             features = _ending_in(features, sampled.features)
             factor = None if factor is None or sampled.factor is None else _ending_in(factor, sampled.factor)
         # Under autocast the large gains would overflow.
         gains = np.ones(len(every)) if self._autocasts() else _GAINS[np.arange(len(every)) % len(_GAINS)]
-        return Inputs(leaf, features, factor, leaf.new_tensor(gains))
+        return Inputs(leaf, features, factor, leaf.new_tensor(gains), ends)
 
-    def _embedded(self, lengths: Tensor) -> tuple[Tensor, Tensor | None]:
-        result: tuple[Tensor, Tensor | None] = during(None, self.embedding.evaluate, lengths, *self.embedding.modules)
+    def ends(self, lengths: Tensor, pairs: NDArray[Any] | Tensor | None = None) -> Tensor | None:
+        """The species of some pairs, which by default are all `self.pair`."""
+        if self.embedding.pairs is None:
+            return None
+        numbers = torch.as_tensor(np.full(len(lengths), self.pair) if pairs is None else pairs, device=lengths.device)
+        species = len(self.embedding.pairs.standing_for)
+        return torch.stack([numbers // species, numbers % species])
+
+    def _embedded(self, lengths: Tensor, ends: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        embedding, keywords = self.embedding, {} if ends is None else {"ends": ends}
+        result: tuple[Tensor, Tensor | None] = during(None, embedding.evaluate, lengths, *embedding.modules, **keywords)
         return result
+
+    def node_rows(self) -> list[Tensor]:
+        """The NodeInputs of each species, if there are any. They stay in the model's dtype, even for a fit."""
+        nodes, pairs = self.embedding.nodes, self.embedding.pairs
+        if nodes is not None and pairs is not None and not self._node_rows:
+            with private.no_transforms(), torch.no_grad(), torch.autocast(self.like.device.type, enabled=False):
+                one_hot = torch.eye(len(pairs.standing_for), dtype=self.like.dtype, device=self.like.device)
+                self._node_rows += during(None, nodes.evaluate, one_hot, *nodes.modules)
+        return self._node_rows
+
+    def _joined(self, features: Tensor, ends: Tensor | None) -> Tensor:
+        """The network's whole input."""
+        if ends is None or not self.node_rows():
+            return features
+        return torch.cat([features, *(rows[end] for rows, end in zip(self.node_rows(), ends, strict=True))], 1)
 
     def probe(self, inputs: Inputs) -> Reals:
         """(lengths, 2): the sum of the weights along `direction`, and its slope by the model's own autograd."""
-        sums = self._sums(inputs.features, inputs.factor)
+        sums = self._sums(inputs.features, inputs.factor, inputs.ends)
         found = np.zeros((len(sums), 2))
         found[:, 0] = sums.numpy(force=True)
         self.reaches_outside |= unpack_dual(sums).tangent is not None  # type: ignore[no-untyped-call]
-        self.reaches_outside |= self.differentiated and _reaches_outside(sums, [inputs.lengths, *self.tensors])
+        self.reaches_outside |= self.differentiated and reaches_outside(sums, [inputs.lengths, *self.tensors])
         if sums.requires_grad:
             (slopes,) = torch.autograd.grad(sums, inputs.lengths, inputs.gains, retain_graph=True, allow_unused=True)
             found[:, 1] = 0 if slopes is None else (slopes / inputs.gains).numpy(force=True)
@@ -124,25 +141,26 @@ class LiveNetwork:
     def values(self, inputs: Inputs) -> Reals:
         """The first column of `probe`, for a caller that has autograd off."""
         with torch.no_grad():
-            return to_host(self._sums(*self._embedded(inputs.lengths.detach())))
+            return to_host(self._sums(*self._embedded(inputs.lengths.detach(), inputs.ends), inputs.ends))
 
     def run(self, features: Tensor) -> None:
         """Run the network on the model's own input, only for what that does to its state."""
         with torch.set_grad_enabled(self.differentiated):
             during(None, layers.split, self.network, undifferentiated(features).detach().clone())
 
-    def embed_again(self) -> list[tuple[Tensor, Tensor]]:
+    def embed_again(self, pairs: Tensor | None) -> list[tuple[Tensor, Tensor]]:
         """The features, and any factor, of all the call's lengths, each with the error that rounding may explain.
 
         The lengths are moved by a row and are two more, which matters only to an embedding that reads more than them.
         """
-        lengths = undifferentiated(self.like).detach()
+        lengths = _wrapped(undifferentiated(self.like).detach())
         with torch.no_grad():
-            parts = [one for one in self._embedded(torch.cat([lengths[-1:], lengths, lengths[:1]])) if one is not None]
+            ends = None if pairs is None else self.ends(lengths, _wrapped(pairs))
+            parts = [one for one in self._embedded(lengths, ends) if one is not None]
         return [(one[1:-1], _EMBEDDING_ROUNDINGS * torch.finfo(one.dtype).eps * one.abs().max()) for one in parts]
 
-    def _sums(self, features: Tensor, factor: Tensor | None) -> Tensor:
-        rows, last = during(None, layers.split, self.network, features)
+    def _sums(self, features: Tensor, factor: Tensor | None, ends: Tensor | None) -> Tensor:
+        rows, last = during(None, layers.split, self.network, self._joined(features, ends))
         wide = rows if last is None else last.weight
         dtype = torch.promote_types(wide.dtype, torch.float32)
         factors, offset = torch.as_tensor(direction(wide.shape[1]), dtype=dtype, device=wide.device), None
@@ -161,8 +179,9 @@ class LiveNetwork:
     def weights(self, lengths: Reals) -> Reals:
         """All the weights, in float64."""
         with InFloat64():
-            features, factor = self._embedded(torch.from_numpy(lengths))
-            weights = during(None, as_plain(self.network).forward, features)
+            ends = self.ends(rows := torch.from_numpy(lengths))
+            features, factor = self._embedded(rows, ends)
+            weights = during(None, as_plain(self.network).forward, self._joined(features, ends))
             return to_host(weights if factor is None else weights * factor)
 
     def rounding(self) -> float:
@@ -173,13 +192,25 @@ class LiveNetwork:
         return float(np.abs(to_host((matrix @ matrix).double()) - exact @ exact).max() / np.abs(exact @ exact).max())
 
 
+def _with_children(roots: Sequence[Module]) -> list[Module]:
+    modules = list(roots)
+    for module in modules:
+        modules += [child for _, child in module._modules.items() if child is not None]
+    return modules
+
+
+def _wrapped(rows: Tensor) -> Tensor:
+    return torch.cat([rows[-1:], rows, rows[:1]])
+
+
 def _ending_in(rows: Tensor, last: Reals) -> Tensor:
     """`rows` with its final rows' values replaced by `last`, and its derivatives unchanged."""
     values = torch.cat([rows.detach()[: -len(last)], rows.new_tensor(last)])
     return values + (rows - rows.detach())
 
 
-def _reaches_outside(result: Tensor, known: Sequence[Tensor]) -> bool:
+def reaches_outside(result: Tensor, known: Sequence[Tensor]) -> bool:
+    """Whether autograd goes from a result to a leaf, other than by way of the `known` tensors."""
     leaves, seen, nodes = set(map(id, known)), {None, *(tensor.grad_fn for tensor in known)}, [result.grad_fn]
     for node in nodes:
         if node is not None and node not in seen:
