@@ -37,7 +37,7 @@ bench: $(VENV)/.peers
 # The figures in docs/models.md.
 bench-models: $(VENV)/.mace
 	$(BIN)/gpuconv bench $(addprefix --model ,7net-0 7net-l3i5 nequip)
-	$(WITH_MACE) $(BIN)/gpuconv bench --model mace-medium
+	$(WITH_MACE) $(BIN)/gpuconv bench --model mace-medium --model mace-mpa --model mace-mh
 	$(BIN)/gpuconv bench --model 7net-0 --atoms 20000 --no-stock
 
 # Installs nothing: it needs a Python with CuPy, llvmlite and tqdm, and uses what else it finds (docs/testing.md).

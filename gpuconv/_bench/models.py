@@ -107,7 +107,12 @@ def render(results: dict[str, Any]) -> str:
         f"Energy, forces and stress of {results['atoms']:,} silicon atoms through ASE, with the neighbour list; "
         f"float32, {results['device']}, {results['threads']} thread(s)."
     )
-    return "\n".join([title, "", *lines])
+    alloys = [
+        f"For {name}, the atoms are {', '.join(POTENTIALS[name].elements)} in equal shares, at random sites."
+        for name in results["models"]
+        if name in POTENTIALS and len(POTENTIALS[name].elements) > 1
+    ]
+    return "\n".join([title, *alloys, "", *lines])
 
 
 def _in_worker(name: str, variant: str, benchmark: ModelBenchmark) -> dict[str, Any]:
@@ -117,13 +122,18 @@ def _in_worker(name: str, variant: str, benchmark: ModelBenchmark) -> dict[str, 
         return result_of(command, answer, environment(benchmark.threads) | cache, benchmark.timeout)
 
 
+def crystal(name: str, atoms: int) -> Any:
+    """The ASE Atoms that a potential is timed on."""
+    positions, box = structures.silicon_positions(atoms)
+    symbols = np.random.default_rng(0).permutation(np.resize(POTENTIALS[name].elements, atoms)).tolist()
+    return importlib.import_module("ase").Atoms(symbols, positions, cell=box, pbc=True)
+
+
 def _measure(name: str, variant: str, benchmark: ModelBenchmark) -> dict[str, Any]:
     import torch
 
     torch.set_num_threads(benchmark.threads)
-    positions, box = structures.silicon_positions(benchmark.atoms)
-    atoms = importlib.import_module("ase").Atoms(["Si"] * benchmark.atoms, positions, cell=box, pbc=True)
-    calculator = POTENTIALS[name].calculator(benchmark.device)
+    atoms, calculator = crystal(name, benchmark.atoms), POTENTIALS[name].calculator(benchmark.device)
 
     def call() -> None:
         calculator.calculate(atoms, list(_TOLERANCES))

@@ -11,6 +11,7 @@ import numpy as np
 
 # Those of the Materials Project: up to plutonium, without polonium to radium.
 _ELEMENTS = (*range(1, 84), *range(89, 95))
+_ALLOY = ("Al", "Si", "P")
 
 _load: Callable[[str], Any] = importlib.import_module
 
@@ -78,11 +79,42 @@ def mace(device: str = "cpu", elements: Sequence[int] = _ELEMENTS, **changes: An
     return _load("mace.calculators").MACECalculator(models=[model], device=device, default_dtype=dtype)
 
 
+def _mace_with_agnesi(device: str, first: str, rest: str, **changes: Any) -> Any:
+    """`first` and `rest` name the interaction blocks."""
+    blocks = _load("mace.modules").interaction_classes
+    first, rest = (blocks[f"RealAgnostic{name}InteractionBlock"] for name in (first, rest))
+    changes |= {"distance_transform": "Agnesi", "pair_repulsion": True}
+    return mace(device, **changes, interaction_cls_first=first, interaction_cls=rest)
+
+
+def mace_mpa(device: str = "cpu") -> Any:
+    """With the shape of MACE-MPA-0 medium and random weights."""
+    return _mace_with_agnesi(device, "Density", "DensityResidual")
+
+
+def mace_mh(device: str = "cpu") -> Any:
+    """With the shape of MACE-MH-1, one head and random weights."""
+    _load("mace")  # Before e3nn, as in `mace`.
+    irreps = _load("e3nn.o3").Irreps
+    return _mace_with_agnesi(
+        device,
+        "ResidualNonLinear",
+        "ResidualNonLinear",
+        hidden_irreps=irreps("512x0e+512x1o"),
+        edge_irreps=irreps("128x0e+128x1o"),
+        use_edge_irreps_first=True,
+        use_agnostic_product=True,
+        apply_cutoff=False,
+    )
+
+
 class Potential(NamedTuple):
     module: str
     distribution: str
     calculator: Callable[[str], Any]
     """Takes the device."""
+    elements: tuple[str, ...] = ("Si",)
+    """Those that it is timed on, at random sites of the silicon crystal."""
 
 
 POTENTIALS = {
@@ -90,4 +122,6 @@ POTENTIALS = {
     "7net-l3i5": Potential("sevenn", "sevenn", partial(sevennet, "7net-l3i5")),
     "nequip": Potential("nequip", "nequip", nequip),
     "mace-medium": Potential("mace", "mace-torch", mace),
+    "mace-mpa": Potential("mace", "mace-torch", mace_mpa, _ALLOY),
+    "mace-mh": Potential("mace", "mace-torch", mace_mh, _ALLOY),
 }
