@@ -76,7 +76,7 @@ def test_only_a_typed_table_takes_the_new_format():
 def test_the_evaluator_gives_the_functions():
     case, lengths, types = typed_case()
     types[0], table = 7, table_of()
-    form = TP._product.convolution((), example_of(TP._product, None, table, "float64").source).form()
+    form = TP._product.convolution((), example_of(TP._product, None, table, "float64")[0]).form()
     values = {"x": case.x, "y": case.y, "lengths": lengths[:, None], "table": table._numbers.row}
     indices = {SENDER: case.senders, RECEIVER: case.receivers, "types": types}
     found = evaluate(form, values, indices, {SENDER: len(case.x), RECEIVER: len(case.dz), EDGE: 60})["z"]
