@@ -2,32 +2,28 @@
 
 from __future__ import annotations
 
-import math
 import operator
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from ._arguments import choice, flag, index_dtype, refuse_out_of_range, same_place
+from ._arguments import choice, flag
 from ._calls import run
 from ._calls.block import FORWARD, Block, Recipe, Shape
 from ._calls.request import Request
+from ._calls.types import Meaning, Types
 from ._immutable import Immutable
 from ._instructions import MAX_PATHS, MAX_WIDTH
 from ._irreps import Irrep, Irreps, parse_irreps
 from ._irreps.layout import LAYOUTS
 from ._options import Options
-from .interop import adopted, common_device, hand_back, shape_of
-from .interop.device import Device
-from .interop.framework import Framework
+from .interop import shape_of
 from .interop.untraced import untraced
 from .kernels.form.form import EDGE, SHARED, Form, Operand, Path, Segment, Slot, partials
-from .kernels.form.terms import TYPES, Definition, Mix, Span
-from .kernels.runtime.protocols import Queue
-from .kernels.runtime.workspace import MANAGER
+from .kernels.form.terms import Definition, Mix, Span
+
+_SPECIES = Meaning("species", "x", 1, "row of x", "index < {}, the rows of w", waits=True)
 
 
 class Linear(Immutable):
@@ -92,9 +88,6 @@ class Linear(Immutable):
         (array([2.]), array([3.]))
         """
         wrt = choice("wrt", wrt, ("x", "w", "xw", "wx"))
-        found, right = tuple(shape_of("dz", dz)), (*shape_of("x", x)[:-1], self._map.widths[2])
-        if found != right:
-            raise ValueError(f"dz has shape {found}; expected {right}: one row per row of x, irreps_out.dim wide")
         wanted = ("x", "w") if len(wrt) == 2 else (wrt,)
         results = run(self._map.request(wanted, {"x": x, "w": w, "dz": dz}, species, check, options))
         return results[0] if "x" in wrt else None, results[-1] if "w" in wrt else None
@@ -150,7 +143,7 @@ class LinearMap(Block):
             )
         # torch.compile may have made a symbol of any length, and `index` pins it to its value.
         count = operator.index(shape[0])
-        return Request(Recipe(self, (count,), wanted), arrays, (_Species(species, count, check),), options)
+        return Request(Recipe(self, (count,), wanted), arrays, (Types(species, count, _SPECIES, check),), options)
 
     def shapes(self, *choices: Any) -> dict[str, Shape]:
         (species,), (x, w, z) = choices, self.widths
@@ -163,7 +156,7 @@ class LinearMap(Block):
         return {
             "x": Shape(EDGE, (x,), "", "irreps_in.dim wide"),
             "w": weights,
-            "z": Shape(EDGE, (z,), "", "irreps_out.dim wide"),
+            "z": Shape(EDGE, (z,), "one row per row of x", "irreps_out.dim wide"),
         }
 
     def forward(self, indices: Mapping[str, str], *choices: Any) -> Form:
@@ -229,51 +222,3 @@ def _span(operand: Operand, segment: int) -> Span:
     channels, components = operand.segments[segment]
     strides = (components, 1) if operand.interleaved else (1, channels)
     return Span(operand.name, operand.offsets[segment], channels, *strides)
-
-
-class _Species(NamedTuple):
-    """The Extra that picks a row of w for each row of x."""
-
-    indices: Any
-    rows: int
-    check: bool
-    name: str = TYPES
-
-    def given(self) -> dict[str, Any]:
-        return {"species": adopted("species", self.indices)}
-
-    def check_dtype(self, dtype: str) -> None:
-        """Any will do."""
-
-    def on_device(self, device: Device, queue: Queue, request: Request, rows: tuple[int, ...]) -> Any:
-        species = adopted("species", self.indices)
-        common_device({"x": request.arrays["x"], "species": species})
-        self._check_kind(None, species, rows)
-        if self.check and not queue.capturing:
-            self._check_range(device.to_host(species))
-        narrowed = self._one_axis(device.namespace, species, rows).astype(np.int32)
-        hand_back("species", self.indices, species, None)
-        return narrowed
-
-    def outlive(self, device: Device, queue: Queue, array: Any) -> None:
-        MANAGER.hold(queue, array)
-
-    def in_framework(self, framework: Framework, arrays: Mapping[str, Any], rows: tuple[Any, ...]) -> Any:
-        same_place(framework, {"x": arrays["x"], "species": self.indices})
-        self._check_kind(framework, self.indices, rows)
-        if self.check and framework.concrete(self.indices):
-            self._check_range(framework.to_host(self.indices))
-        return framework.astype(self._one_axis(framework.namespace, self.indices, rows), "int32")
-
-    def _check_kind(self, framework: Framework | None, species: Any, rows: tuple[Any, ...]) -> None:
-        index_dtype("species", species, framework)
-        differ = framework.differ if framework else operator.ne
-        if len(species.shape) != len(rows) or any(map(differ, species.shape, rows)):
-            raise ValueError(f"species has shape {tuple(species.shape)}; expected {tuple(rows)}: one for each row of x")
-
-    def _check_range(self, species: Any) -> None:
-        refuse_out_of_range("species", species, self.rows, f"index < {self.rows}, the rows of w")
-
-    def _one_axis(self, xp: Any, species: Any, rows: tuple[Any, ...]) -> Any:
-        """One that is out of range becomes -1, so that narrowing an int64 cannot wrap it back into range."""
-        return xp.where((species >= 0) & (species < self.rows), species, -1).reshape((math.prod(rows),))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import operator
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -10,18 +9,20 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from .._arguments import index_dtype, instance, refuse_out_of_range, same_place
+from .._arguments import instance
 from .._calls.request import Extra, Request
+from .._calls.types import Meaning, Types
 from .._irreps.harmonics import MAX_COLUMNS, Harmonics
 from .._radial.radial import Radial
 from .._radial.table import RadialTable, Tabulated
-from ..interop import adopted, common_device, hand_back, shape_of, type_name
+from ..interop import adopted, shape_of, type_name
 from ..interop.device import Device
 from ..interop.framework import Framework
-from ..kernels.form.terms import TYPES
 from ..kernels.runtime.protocols import Queue
-from ..kernels.runtime.workspace import MANAGER
 from .lowering import ARRAY, Product, Sources
+
+_MATRICES = Meaning("types", "hidden", 1, "row of hidden", "type < {}, the matrices in matrix")
+_FUNCTIONS = Meaning("types", "lengths", 0, "length", "type < {}, the table's functions")
 
 Unpacked = tuple[Sources, dict[str, Any], tuple[Extra, ...]]
 """Where y and w come from; the arrays that have gradients, by operand; and those that have none."""
@@ -60,7 +61,7 @@ def _weights(product: Product, w: Any) -> Unpacked:
         extras: tuple[Extra, ...] = (Table(w.table, w.check, w.types),)
         if w.table.num_types:
             # The types come first, as they have to be right before they can pick a start for each length.
-            extras = (Types(w.types, w.table.num_types, "lengths", w.check), *extras)
+            extras = (Types(w.types, w.table.num_types, _FUNCTIONS, w.check), *extras)
         return Sources(None, 0, w.table._layout_text), {"lengths": w.lengths}, extras
     hidden, matrix = shape_of("hidden", w.hidden), shape_of("matrix", w.matrix)
     if w.types is not None:
@@ -76,7 +77,7 @@ def _weights(product: Product, w: Any) -> Unpacked:
     arrays = {"hidden": w.hidden, "matrix": w.matrix}
     if w.types is None:
         return Sources(shape[0]), arrays, ()
-    return Sources(shape[1], shape[0]), arrays, (Types(w.types, shape[0]),)
+    return Sources(shape[1], shape[0]), arrays, (Types(w.types, shape[0], _MATRICES),)
 
 
 def example_of(product: Product, harmonics: Any, weights: Any, dtype: str) -> Unpacked:
@@ -139,58 +140,3 @@ class Table(NamedTuple):
                 f"lengths{at} is {lengths[(*at,)]:g}; expected at least {whose}, {starts[(*at,)]:g}: "
                 "fit it from a smaller start, or pass check=False if that edge is padding"
             )
-
-
-class Types(NamedTuple):
-    """The Extra that picks one of a Radial's matrices, or of a table's functions, for each edge."""
-
-    types: Any
-    num_types: int
-    operand: str = "hidden"
-    """That which has a row for each type given: "hidden" or "lengths"."""
-    check: bool = True
-    name: str = TYPES
-
-    def given(self) -> dict[str, Any]:
-        return {"types": adopted("types", self.types)}
-
-    def check_dtype(self, dtype: str) -> None:
-        """Any will do."""
-
-    def on_device(self, device: Device, queue: Queue, request: Request, rows: tuple[int, ...]) -> Any:
-        types = adopted("types", self.types, request.stream)
-        common_device({"x": request.arrays["x"], "types": types})
-        index_dtype("types", types)
-        self._check(None, types, request.arrays, types if device.namespace is np else None)
-        narrowed = self._one_axis(device.namespace, types, rows).astype(np.int32)
-        hand_back("types", self.types, types, request.stream)
-        return narrowed
-
-    def outlive(self, device: Device, queue: Queue, array: Any) -> None:
-        MANAGER.hold(queue, array)
-
-    def in_framework(self, framework: Framework, arrays: Mapping[str, Any], rows: tuple[Any, ...]) -> Any:
-        types = self.types
-        same_place(framework, {"x": arrays["x"], "types": types})
-        index_dtype("types", types, framework)
-        self._check(
-            framework, types, arrays, framework.to_host(types) if self.check and framework.on_host(types) else None
-        )
-        return framework.astype(self._one_axis(framework.namespace, types, rows), "int32")
-
-    def _check(
-        self, framework: Framework | None, types: Any, arrays: Mapping[str, Any], on_host: NDArray[Any] | None
-    ) -> None:
-        right, differ = tuple(arrays[self.operand].shape), framework.differ if framework else operator.ne
-        each, counted = "length", "the table's functions"
-        if self.operand == "hidden":
-            right, each, counted = right[:-1], "row of hidden", "the matrices in matrix"
-        if len(types.shape) != len(right) or any(map(differ, types.shape, right)):
-            raise ValueError(f"types has shape {tuple(types.shape)}; expected {right}: one for each {each}")
-        if self.check and on_host is not None:
-            refuse_out_of_range("types", on_host, self.num_types, f"type < {self.num_types}, {counted}")
-
-    def _one_axis(self, xp: Any, types: Any, rows: tuple[Any, ...]) -> Any:
-        """A type that is out of range becomes -1, so that narrowing an int64 cannot wrap it back into range."""
-        known = xp.where((types >= 0) & (types < self.num_types), types, -1)
-        return xp.broadcast_to(known, rows).reshape((math.prod(rows),))
