@@ -1,8 +1,9 @@
 """`accelerate` and `restore`, which speed up other packages' torch models in place.
 
 `surgery` goes through a model and gives its modules *roles* (`swap`): classes that go in front of their own, and
-override `forward`. The roles for e3nn's modules and radial networks are in `product`, `nodes` and `radial`, and those
-for one package's in `families`. They need torch, so this file imports them only when it is called.
+override `forward`. The roles for e3nn's modules and radial networks are in `product`, `nodes`, `gates`, `harmonics`
+and `radial`, and those for one package's in `families`. They need torch, so this file imports them only when it is
+called.
 """
 
 from __future__ import annotations
@@ -46,6 +47,8 @@ def revive(version: int, role: str, plain: type) -> Any:
     """An empty accelerated module, for unpickling. Pickles call this, so its path and arguments are fixed."""
     from . import surgery, swap
 
-    if version != swap.FORMAT:
-        raise ValueError(f"the pickled {plain.__name__} has format {version}; expected {swap.FORMAT}: upgrade gpuconv")
+    if version not in range(1, swap.FORMAT + 1):
+        raise ValueError(
+            f"the pickled {plain.__name__} has format {version}; expected 1 to {swap.FORMAT}: upgrade gpuconv"
+        )
     return object.__new__(swap.subclass(surgery.role_named(role), plain))

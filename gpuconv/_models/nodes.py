@@ -1,77 +1,61 @@
-"""Plain torch in place of e3nn's linear maps on nodes, which take most of the time once the convolution is fast.
-
-e3nn's generated code slices its inputs path by path, and the gradient of each slice is as large as the whole input.
-Under TorchScript it also computes gradients by the weights that forces do not need.
-"""
+"""The roles of e3nn's linear maps on nodes, which gpuconv's Linear computes from their live weights."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from itertools import groupby
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 
+from .._calls import run
+from .._calls.block import FORWARD
+from .._irreps import parse_irreps
+from .._linear import LinearMap, Link, linear_map
 from ..interop.torch.tensors import concrete
 from .call import current
 from .swap import Role, is_a, swap
 
-Blocks = list[tuple[int, int]]
-"""The multiplicity and dimension of each run of equal irreps."""
-
-# Each species costs a few launches, so with more than this a GPU is left to run e3nn's dense product.
-_MOST_SPECIES_OFF_THE_CPU = 8
+# Format 1 stored these. A map is now read from the module again when it is loaded.
+_OBSOLETE = ("_gpuconv_inputs", "_gpuconv_outputs", "_gpuconv_paths", "_gpuconv_grids")
 
 
 class _Mixing(Role):
-    """Mixes the channels of equal irreps, with one matrix product for each pair of runs."""
-
     weight: Tensor
-    _gpuconv_inputs: Blocks
-    _gpuconv_outputs: Blocks
-    _gpuconv_paths: list[tuple[tuple[int, ...], float]]
-    """The shape and scale of each path's weights."""
-    _gpuconv_grids: list[list[tuple[int, list[list[int]]]]]
-    """For each output run, the input runs that reach it, each with its paths by input and then output."""
+    instructions: Any
+    _gpuconv_map: LinearMap
 
-    def _weights(self) -> list[Tensor]:
-        flat = self.weight.split([math.prod(shape) for shape, _ in self._gpuconv_paths])  # type: ignore[no-untyped-call]
-        return [weights.view(shape) for weights, (shape, _) in zip(flat, self._gpuconv_paths, strict=True)]
+    @staticmethod
+    def _read(module: Any) -> LinearMap:
+        raise NotImplementedError
 
-    def _mixed(self, x: Tensor, matrices: Sequence[Tensor], counts: list[int] | None = None) -> Tensor:
-        """With `counts`, the rows of x are in groups of those sizes, and matrices are (inputs, groups, outputs)."""
-        rows = x.shape[0]
-        parts = x.split([mul * dim for mul, dim in self._gpuconv_inputs], 1)  # type: ignore[no-untyped-call]
-        results = []
-        for (mul, dim), sources in zip(self._gpuconv_outputs, self._gpuconv_grids, strict=True):
-            total = None
-            for source, grid in sources:
-                scaled = [[matrices[path] * self._gpuconv_paths[path][1] for path in row] for row in grid]
-                matrix = _joined([_joined(row, -1) for row in scaled], 0)
-                part = parts[source].unflatten(1, (-1, dim)).transpose(1, 2).flatten(0, 1)
-                if counts is None:
-                    mixed = part @ matrix
-                else:
-                    groups = zip(part.split([count * dim for count in counts]), matrix.unbind(1), strict=True)
-                    mixed = _joined([group @ weights for group, weights in groups], 0)
-                total = mixed if total is None else total + mixed
-            if total is None:
-                results.append(x.new_zeros(rows, mul * dim))
-            else:
-                results.append(total.view(rows, dim, mul).transpose(1, 2).flatten(1))
-        return _joined(results, 1)
+    def _mixed(self, x: Tensor, w: Tensor, species: Tensor | None = None) -> Tensor:
+        result: Tensor = run(self._gpuconv_map.request(FORWARD, {"x": x, "w": w}, species, False, None))[0]
+        return result
+
+    def __getstate__(self) -> dict[str, Any]:
+        state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]
+        return {name: value for name, value in state.items() if name != "_gpuconv_map"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__({name: state[name] for name in state if name not in _OBSOLETE})  # type: ignore[no-untyped-call]
+        self._gpuconv_map = self._read(self)
 
 
 class Linear(_Mixing):
     NAME = "linear"
 
+    @staticmethod
+    def _read(module: Any) -> LinearMap:
+        links = [Link(path.i_in, path.i_out, float(path.path_weight)) for path in module.instructions]
+        return _map(module.irreps_in, module.irreps_out, links)
+
     def forward(self, features: Tensor, weight: Tensor | None = None, bias: Tensor | None = None) -> Any:
-        if weight is not None or bias is not None or features.ndim != 2:
+        if weight is not None or bias is not None:
             return super().forward(features, weight, bias)
-        return self._mixed(features, self._weights())
+        return self._mixed(features, self.weight)
 
 
 class SpeciesLinear(_Mixing):
@@ -79,24 +63,41 @@ class SpeciesLinear(_Mixing):
 
     NAME = "species linear"
 
+    @staticmethod
+    def _read(module: Any) -> LinearMap:
+        links = [
+            Link(path.i_in1, path.i_out, path.path_weight / math.sqrt(module.irreps_out[path.i_out].ir.dim))
+            for path in module.instructions
+        ]
+        return _map(module.irreps_in1, module.irreps_out, links)
+
     def forward(self, x: Tensor, y: Tensor, weight: Tensor | None = None) -> Any:
         plain = weight is None and x.ndim == y.ndim == 2 and concrete(y) and 0 < len(x) == len(y)
-        found = _species(y) if plain and y.shape[1] == self._gpuconv_paths[0][0][1] else None
+        found = _species(y) if plain and y.shape[1] == self.instructions[0].path_shape[1] else None
         if found is None:
             return super().forward(x, y, weight)
-        order, counts, distinct = found
-        weights = self._weights()
+        species, distinct = found
+        w = self._weights(distinct)
+        return self._mixed(x, w[0]) if len(w) == 1 else self._mixed(x, w, species)
+
+    def _weights(self, distinct: Tensor) -> Tensor:
+        """A Linear's weights for each of these rows of y."""
+        shapes = [path.path_shape for path in self.instructions]
+        flat = self.weight.split([math.prod(shape) for shape in shapes])  # type: ignore[no-untyped-call]
+        paths = [weights.view(shape) for weights, shape in zip(flat, shapes, strict=True)]
         if not distinct.requires_grad:
+            # The weights of absent elements, which are most of a foundation model's, are not even read.
             used = distinct.any(0).nonzero()[:, 0]
-            distinct, weights = distinct[:, used], [path.index_select(1, used) for path in weights]
-        matrices = [distinct.expand(len(path), -1, -1).bmm(path) for path in weights]
-        if len(counts) == 1:
-            return self._mixed(x, matrices, counts)
-        return self._mixed(x.index_select(0, order), matrices, counts).index_select(0, order.argsort())
+            distinct, paths = distinct[:, used], [path.index_select(1, used) for path in paths]
+        # Each number of species has kernels of its own, so it is rounded up to a power of two.
+        rows = 1 << (len(distinct) - 1).bit_length()
+        if rows > len(distinct):
+            distinct = torch.nn.functional.pad(distinct, (0, 0, 0, rows - len(distinct)))
+        return torch.cat([distinct @ path.transpose(0, 1).flatten(1) for path in paths], 1)
 
 
-def _species(y: Tensor) -> tuple[Tensor, list[int], Tensor] | None:
-    """If y depends on the species alone: the order that sorts rows by species, and each species' count and row of y."""
+def _species(y: Tensor) -> tuple[Tensor, Tensor] | None:
+    """If y depends on the species alone: each row's number among the species that are present, and their rows of y."""
     call = current()
     if call is not None and call.species is not None:
         labels = call.species[0].reshape(-1)[: len(y)]
@@ -107,68 +108,33 @@ def _species(y: Tensor) -> tuple[Tensor, list[int], Tensor] | None:
         labels = y.argmax(1)
     if len(labels) != len(y) or not concrete(labels):
         return None
-    order = labels.argsort(stable=True)
-    _, places, counts = labels.unique(return_inverse=True, return_counts=True)  # type: ignore[no-untyped-call]
-    distinct = y[order[counts.cumsum(0) - counts]]
-    if (len(counts) > _MOST_SPECIES_OFF_THE_CPU and y.device.type != "cpu") or not torch.equal(distinct[places], y):
-        return None
-    return order, counts.tolist(), distinct
+    present, species = labels.unique(return_inverse=True)  # type: ignore[no-untyped-call]
+    rows = torch.arange(len(y), device=y.device)
+    distinct = y[rows.new_zeros(len(present)).scatter_reduce(0, species, rows, "amax")]
+    return (species, distinct) if torch.equal(distinct[species], y) else None
 
 
-class Harmonics(Role):
-    """Computes as e3nn does. It is here because e3nn 0.6's holds a TorchScript function, which cannot be pickled."""
-
-    NAME = "harmonics"
-    irreps_out: Any
-    normalize: bool
-
-    def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"sph_func": None}  # type: ignore[no-any-return,no-untyped-call]
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)  # type: ignore[no-untyped-call]
-        self.sph_func = self._plain(self.irreps_out, self.normalize).sph_func
+def _map(irreps_in: Any, irreps_out: Any, links: list[Link]) -> LinearMap:
+    """With the module's own scales, whatever normalisation gave them."""
+    inputs, outputs = parse_irreps("irreps_in", irreps_in), parse_irreps("irreps_out", irreps_out)
+    pairs = [(link.i_in, link.i_out) for link in links]
+    return replace(linear_map(inputs, outputs, pairs, "element", "mul_ir"), links=tuple(links))
 
 
-def _joined(parts: Sequence[Tensor], axis: int) -> Tensor:
-    return parts[0] if len(parts) == 1 else torch.cat(list(parts), axis)
-
-
-def _runs(irreps: Any) -> list[list[int]]:
-    """The positions in each run of neighbouring equal irreps."""
-    return [list(run) for _, run in groupby(range(len(irreps)), lambda at: irreps[at].ir)]
-
-
-def _mix(module: Any, role: type[_Mixing], irreps_in: Any, paths: dict[tuple[int, int], Any]) -> str | None:
-    """`paths` has a shape and a scale for each pair of an input and an output, in the order of the weights."""
+def _replace(module: Any, role: type[_Mixing]) -> str | None:
     if not module.internal_weights or module.weight.ndim != 1 or not module.weight.numel():
         return "it does not hold one vector of weights"
-    if len(paths) != len(module.instructions) or any(0 in shape for shape, _ in paths.values()):
-        return "it has empty or repeated paths"
-    numbers, inputs, outputs = {pair: at for at, pair in enumerate(paths)}, _runs(irreps_in), _runs(module.irreps_out)
-    grids: list[list[tuple[int, list[list[int]]]]] = [[] for _ in outputs]
-    for sources, targets in zip(grids, outputs, strict=True):
-        for source, run in enumerate(inputs):
-            present = [(i, k) in numbers for i in run for k in targets]
-            if all(present):
-                sources.append((source, [[numbers[i, k] for k in targets] for i in run]))
-            elif any(present):
-                return "it connects only some of its equal irreps"
-    mixing = swap(module, role)
-    mixing._gpuconv_inputs, mixing._gpuconv_outputs = (
-        [(sum(irreps[at].mul for at in run), irreps[run[0]].ir.dim) for run in runs]
-        for irreps, runs in ((irreps_in, inputs), (module.irreps_out, outputs))
-    )
-    mixing._gpuconv_paths, mixing._gpuconv_grids = list(paths.values()), grids
+    try:
+        found = role._read(module)
+    except ValueError as error:
+        return str(error)
+    swap(module, role)._gpuconv_map = found
     return None
 
 
 def replace_linear(module: Any) -> str | None:
     """Returns the reason, if the module is left as it is."""
-    if module.bias.numel():
-        return "it has biases"
-    paths = {(p.i_in, p.i_out): (tuple(p.path_shape), float(p.path_weight)) for p in module.instructions}
-    return _mix(module, Linear, module.irreps_in, paths)
+    return "it has biases" if module.bias.numel() else _replace(module, Linear)
 
 
 def is_self_connection(module: Any) -> bool:
@@ -179,8 +145,4 @@ def replace_self_connection(module: Any) -> str | None:
     """Returns the reason, if the module is left as it is."""
     if any("_w3j" in name for name, _ in module.named_buffers()):
         return "a checkpoint may change its coefficients"
-    paths = {
-        (p.i_in1, p.i_out): (tuple(p.path_shape), p.path_weight / math.sqrt(module.irreps_out[p.i_out].ir.dim))
-        for p in module.instructions
-    }
-    return _mix(module, SpeciesLinear, module.irreps_in1, paths)
+    return _replace(module, SpeciesLinear)

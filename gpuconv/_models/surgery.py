@@ -14,7 +14,7 @@ from .. import nn
 from .._arguments import flag
 from ..interop import type_name
 from ..nn._watch import hooked
-from . import nodes, product
+from . import gates, harmonics, nodes, product
 from .families import Family, ModelRole, mace, nequip, sevennet
 from .radial import Network
 from .swap import Role, is_a, log, own_class, swap, unswap
@@ -85,6 +85,8 @@ def _accelerate(root: Module, tabulate: bool, record: _Record) -> None:
             if module not in settled:
                 settled.add(module)
                 _replace_beside_convolutions(module, labels, record)
+                if isinstance(module, gates.Gate):
+                    settled.update(module.modules())
     for module, label in labels.items():
         if module not in settled and product.is_product(module):
             record.note(label, "gpuconv's tensor product", product.replace(module))
@@ -117,11 +119,13 @@ def _defer(module: Module, label: str, tabulate: bool) -> None:
 def _replace_beside_convolutions(module: Any, labels: dict[Module, str], record: _Record) -> None:
     label = labels.get(module, "")
     if is_a(module, "e3nn", "Linear"):
-        record.note(label, "merged matrix products", nodes.replace_linear(module), logging.INFO)
+        record.note(label, "gpuconv's linear map", nodes.replace_linear(module), logging.INFO)
     elif nodes.is_self_connection(module):
         record.note(label, "a linear map for each species", nodes.replace_self_connection(module), logging.INFO)
-    elif is_a(module, "e3nn", "SphericalHarmonics") and hasattr(module, "sph_func"):
-        swap(module, nodes.Harmonics)
+    elif is_a(module, "e3nn", "SphericalHarmonics"):
+        record.note(label, "gpuconv's harmonics", harmonics.replace(module), logging.INFO)
+    elif gates.is_gate(module):
+        record.note(label, "gpuconv's gate", gates.replace(module, label), logging.INFO)
     elif is_a(module, "e3nn", "ElementwiseTensorProduct"):
         log.info("left %s: it only scales the features of each node", label)
     elif product.is_product(module):

@@ -13,8 +13,9 @@ import torch
 
 from . import revive
 
-FORMAT = 1
-"""The format of pickles. They hold each Role's `NAME` and the attributes that start with `_PREFIX`: rename neither."""
+FORMAT = 2
+"""The newest format of pickles. They hold each Role's `NAME` and the attributes that start with `_PREFIX`: rename
+neither. A Role's `__setstate__` reads the earlier formats too."""
 _PREFIX = "_gpuconv_"
 _NO_TORCHSCRIPT = (
     "the model is accelerated; expected a plain one, as TorchScript cannot call gpuconv: "

@@ -82,7 +82,6 @@ def test_linears():
         x = torch.randn(*rows, reference.irreps_in.dim, requires_grad=True)
         torch.testing.assert_close(results(module, x), results(reference, x))
     assert nodes.replace_linear(o3.Linear("2x0e", "2x0e", biases=True)) == "it has biases"
-    assert "only some" in nodes.replace_linear(o3.Linear("2x0e+2x0e", "2x0e+2x0e", instructions=[(0, 0), (1, 1)]))
 
 
 def test_self_connections():
@@ -109,10 +108,10 @@ def test_bad_input():
 
 def test_what_pickles_name():
     names = ["product", "radial network", "linear", "species linear", "harmonics", "nequip types", "nequip interaction"]
-    names += ["mace interaction"]
+    names += ["mace interaction", "gate"]
     names += [f"{a} {b}" for a in ("sevennet", "nequip", "mace") for b in ("model", "embedding", "convolution")]
     assert [surgery.role_named(name).NAME for name in names] == names
-    for version, role in ((2, "product"), (1, "unheard of")):
+    for version, role in ((3, "product"), (1, "unheard of")):
         with pytest.raises(ValueError, match="upgrade gpuconv"):
             _models.revive(version, role, o3.TensorProduct)
 

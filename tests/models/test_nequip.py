@@ -14,7 +14,7 @@ import gpuconv
 from . import cases
 from .cases import STRUCTURES
 
-STORED = Path(__file__).parent / "stored" / "nequip-1.pickle.gz"
+STORED = Path(__file__).parent / "stored"
 
 
 @pytest.mark.parametrize("tracer", ["make_fx", "compile"])
@@ -48,8 +48,10 @@ def test_cutoffs_by_species_are_not_tabulated(caplog):
     cases.assert_same(cases.evaluate("nequip", model, STRUCTURES["crystal"]), right, STRUCTURES["crystal"])
 
 
-def test_a_model_stored_in_format_1():
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_stored_model(version):
     """With the results that it had before it was accelerated."""
-    model, right = pickle.loads(gzip.decompress(STORED.read_bytes()))
+    model, right = pickle.loads(gzip.decompress((STORED / f"nequip-{version}.pickle.gz").read_bytes()))
     cases.assert_same(cases.evaluate("nequip", model, STRUCTURES["crystal"]), right, STRUCTURES["crystal"])
     assert cases.kinds("nequip", model) == {"Tabulated"}
+    assert not [module for module in model.modules() if hasattr(module, "_gpuconv_grids")]
