@@ -30,8 +30,12 @@ def blocks(first, rest):
     ("changes", "kinds", "reason"),
     [
         (blocks("", "DensityResidual") | {"apply_cutoff": False, "correlation": 3}, {"Tabulated"}, ""),
-        (blocks("Density", "Residual") | {"distance_transform": "Agnesi"}, {"Radial"}, "depends on the species"),
-        (blocks("ResidualNonLinear", "AttResidual") | {"apply_cutoff": False}, {"Radial"}, "more than the length"),
+        (blocks("Density", "Residual") | {"distance_transform": "Agnesi"}, {"Tabulated"}, ""),
+        (
+            blocks("ResidualNonLinear", "AttResidual") | {"apply_cutoff": False},
+            {"Tabulated", "Radial"},
+            "more than the length",
+        ),
     ],
 )
 def test_every_interaction_block(changes, kinds, reason, caplog):

@@ -40,11 +40,11 @@ def test_a_trace_holds_no_graph_or_table(tracer):
         torch.testing.assert_close(traced(second), reference(second)[key], rtol=1e-5, atol=1e-5)
 
 
-def test_cutoffs_by_species_are_not_tabulated(caplog):
+def test_cutoffs_by_species():
     model = cases.build("nequip", per_edge_type_cutoff={"C": 3.0}, parity=True, l_max=1).model
     right = cases.evaluate("nequip", model, STRUCTURES["crystal"])
     gpuconv.accelerate(model, tabulate=True)
-    assert "exact: its cutoff depends on the species" in caplog.text
+    assert cases.kinds("nequip", model) == {"Tabulated"}
     cases.assert_same(cases.evaluate("nequip", model, STRUCTURES["crystal"]), right, STRUCTURES["crystal"])
 
 
