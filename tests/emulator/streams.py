@@ -73,6 +73,22 @@ class Scheduler:
             while self.busy:
                 self.run_until(next(iter(self.busy)).end())
 
+    def run_only(self, queue):
+        """Finish one queue's work. The others move only if it waits for them."""
+        with self.lock:
+            while queue.operations:
+                self._step(self._root(queue))
+
+    def discard(self):
+        """Drop all work that has not run, as its memory may be gone, and return how many operations that was."""
+        with self.lock:
+            dropped = sum(len(queue.operations) for queue in self.busy)
+            for queue in self.busy:
+                queue.finished += len(queue.operations)
+                queue.operations.clear()
+            self.busy.clear()
+            return dropped
+
     def _blocker(self, queue):
         head = queue.operations[0]
         return head.queue if isinstance(head, Point) and not head.reached else None

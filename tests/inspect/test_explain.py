@@ -1,14 +1,19 @@
 """explain tells the truth about calls, and shows that the CUDA kernels meet their budgets."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
 import gpuconv
 from gpuconv._bench.problems import problem
 from gpuconv.interop.cupy import cuda_device
+from gpuconv.kernels import tuning
+from gpuconv.kernels.targets import tuned
 
 from ..emulator.module import Watch
 from ..oracle import sample, small
+from ..registers import fits
 
 BENCHMARKED = ["mace-large", "sevennet-0", "sevennet-l3i5", "nequip"]
 CRYSTAL = {"num_nodes": 216, "num_edges": 9592}
@@ -40,8 +45,20 @@ def test_budgets(name, derivative, target):
     report = gpuconv.explain(tp, **CRYSTAL, derivative=derivative, target=target, options=gpuconv.Options(threads=1))
     assert report.workspace_bytes < 0.25 * CRYSTAL["num_edges"] * tp.weight_numel * 4
     if target != "cpu":
-        assert all(k.spill_bytes == k.stack_bytes == 0 and 0 < k.registers <= 128 for k in report.kernels)
+        assert all(fits(kernel, registers=128) for kernel in report.kernels)
         assert min(k.warps for k in report.kernels if k.name.startswith("partials")) >= 2000
+
+
+def test_the_budget_of_registers_can_be_missed(monkeypatch):
+    def kernel(registers):
+        in_force = tuned.on_target("sm_90")._replace(tuning=replace(tuning.CUDA, registers=registers))
+        monkeypatch.setattr(tuned, "on_target", lambda target: in_force)
+        report = gpuconv.explain(gpuconv.TensorProduct.channelwise("32x3e", "3e", "3e"), **CRYSTAL, target="sm_90")
+        return max(report.kernels, key=lambda kernel: kernel.registers)
+
+    right, tight, loose = map(kernel, (128, 32, 255))
+    assert fits(right, registers=128) and not fits(loose, registers=128)
+    assert tight.registers <= 32 and tight.spill_bytes and not fits(tight, registers=128)
 
 
 @pytest.mark.parametrize("name", BENCHMARKED)

@@ -9,7 +9,7 @@ import torch
 import gpuconv
 from gpuconv.interop import cupy
 from gpuconv.interop.torch import devices
-from gpuconv.kernels.cuda.driver import Function
+from gpuconv.kernels.cuda.driver import Driver, Function
 
 from .cases import TP, Case, assert_close, plain, with_gradients
 from .test_derivatives import orders
@@ -17,20 +17,25 @@ from .test_derivatives import orders
 
 @pytest.fixture
 def card(emulator, monkeypatch):
-    """Makes torch report device 1 and a stream of its own, while CuPy's current ones are others."""
+    """Makes torch report device 1 and a stream of its own, while CuPy's current ones are others.
+
+    torch's own work, freeing included, happens at once on the CPU. To keep that in order with our launches, torch's
+    stream runs after each of them. No other stream runs at all, as torch would not wait for it on a card.
+    """
     with emulator.cuda.Device(1):
         stream = emulator.cuda.Stream()
-    launch = Function.__call__
+    launch, scheduler = Function.__call__, emulator._scheduler
 
-    def at_once(*arguments):
+    def in_order_with_torch(*arguments):
         launch(*arguments)
-        # torch's own work on the CPU, freeing included, is not queued behind ours.
-        emulator._scheduler.drain()
+        scheduler.run_only(stream._queue())
 
     monkeypatch.setattr(devices, "cuda_stream", lambda device: (1, stream.ptr))
     monkeypatch.setattr(cupy, "library", lambda: emulator)
-    monkeypatch.setattr(Function, "__call__", at_once)
-    return stream
+    monkeypatch.setattr(Function, "__call__", in_order_with_torch)
+    scheduler.drain()
+    yield stream
+    assert not scheduler.discard(), "work went to another stream than torch's"
 
 
 @contextmanager
@@ -52,6 +57,14 @@ def test_two_orders_run_on_torchs_device_and_stream_with_no_wait_and_no_memory_o
     assert {(record.device, record.stream) for record in emulator._log} == {(1, card.ptr)}
     assert {record.what for record in emulator._log} - {"compile", "load"} == {"launch"}
     assert emulator.cuda.runtime.getDevice() == 0 and emulator.cuda.get_current_stream().ptr == 0
+
+
+def test_the_wrong_stream_would_be_seen(card, emulator, monkeypatch):
+    case = Case()
+    assert_close(case.ours(*case.inputs), case.theirs(*case.inputs))
+    monkeypatch.setattr(Driver, "borrowed", lambda self, handle: self.active())
+    monkeypatch.setattr(torch, "empty", torch.zeros)
+    assert not case.ours(*case.inputs).any() and emulator._scheduler.discard()
 
 
 def test_a_batch_of_graphs_and_a_sum(card):

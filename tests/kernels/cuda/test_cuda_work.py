@@ -15,6 +15,7 @@ from gpuconv.kernels.targets import describe
 from tools.instructions import inner_loops
 
 from ...oracle import assert_matches, sample, small
+from ...registers import fits
 
 LARGE = problem("mace-large")
 
@@ -75,7 +76,7 @@ def test_the_report_counts_what_is_launched(emulator):
 
 def test_a_radial_backward_pass_is_few_launches_of_dense_products():
     found = report(LARGE, 4096, "radial", derivative=1)
-    assert found.launches <= 30 and all(k.registers <= 128 and not k.spill_bytes for k in found.kernels)
+    assert found.launches <= 30 and all(fits(kernel, registers=128) for kernel in found.kernels)
     products = [kernel for kernel in found.kernels if "__syncthreads" in kernel.source]
     loops = [loop for kernel in products for loop in inner_loops(kernel.source, "sm_90")]
     assert len(loops) == 3 and all(loop["FFMA"] >= 0.7 * loop.total() and loop["LDS.128"] for loop in loops)
