@@ -51,3 +51,5 @@ def test_a_device_graph_opens_on_the_host(cuda):
 def test_a_later_format_is_refused(kind):
     with pytest.raises(ValueError, match=r"has format 99; expected 1.*: upgrade gpuconv"):
         kind.__new__(kind).__setstate__({"format": 99})
+    with pytest.raises(ValueError, match="upgrade gpuconv"):
+        kind.__new__(kind).__setstate__({"format": kind._FORMAT + 1})

@@ -66,6 +66,12 @@ def test_replay_survives_larger_calls_and_release(cuda, limit):
     assert workspace.stats().reserved == 0
 
 
+def test_a_capture_keeps_inputs_and_results_that_the_caller_drops(emulator):
+    arrays, results, _ = captured(cuda_device(emulator, 0), sample(product(23)), new_stream(emulator))
+    del arrays, results
+    assert not emulator._freed_arguments()
+
+
 def test_two_captures_of_one_stream_replay_side_by_side_with_a_dropped_graph(cuda):
     cupy, stream = cuda.namespace, new_stream(cuda.namespace)
     cases = [sample(product(23), seed=seed) for seed in (0, 1)]

@@ -77,6 +77,23 @@ def test_a_table_dropped_during_use_on_another_stream(emulator, on_graph):
     np.testing.assert_allclose(z, replace(CASE, w=w).expected()[0], rtol=0, atol=1e-10)
 
 
+@pytest.mark.parametrize("made", ["a copy", "row numbers", "types"])
+def test_what_a_call_makes_for_its_kernels_is_kept_until_they_have_run(emulator, made):
+    """The stream may die first, and the pool would lend its free blocks to the next one with the same handle."""
+    tp, x, y, w, graph, _ = CASE.on(cuda_device(emulator, 0))
+    columns, types = emulator.asarray(CASE.w.repeat(2, 1))[:, ::2], emulator.asarray(CASE.senders % 2)
+    radial = gpuconv.Radial(y, emulator.asarray(np.ones((2, y.shape[1], w.shape[1]))), types=types)
+    calls = {
+        "a copy": lambda: gpuconv.conv(tp, x, y, columns, graph),
+        "row numbers": lambda: tp(x[:, None], y, w),
+        "types": lambda: gpuconv.conv(tp, x, y, radial, graph),
+    }
+    with new_stream(emulator):
+        emulator._log.clear()
+        z = calls[made]()
+        assert not emulator._freed_arguments() and np.isfinite(z.get()).all()
+
+
 @pytest.mark.gpu
 @pytest.mark.filterwarnings("ignore:.*fork")
 def test_a_forked_child_destroys_none_of_its_parents_events(gpu, monkeypatch):

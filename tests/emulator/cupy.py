@@ -79,6 +79,12 @@ class Cupy:
     def get_default_memory_pool(self):
         return self._pool
 
+    def _freed_arguments(self):
+        """The addresses that were given to kernels since the log was cleared, and are back in the pool."""
+        given = [int(value) for record in self._log if record.what == "launch" for value in record.detail[1]]
+        assert given
+        return list(filter(self._pool._is_free, given))
+
     def _queue(self):
         return self.cuda.get_current_stream()._queue()
 
@@ -272,6 +278,6 @@ class Function:
     def __call__(self, grid, block, args):
         cupy = self._cupy
         assert cupy._current.device == cupy._queue().device == self._device
-        cupy._note("launch", self._name)
+        cupy._note("launch", (self._name, [value for value in args if type(value) is np.uint64]))
         order = module.ORDERS[next(cupy._turn) % len(module.ORDERS)]
         cupy._queue().put(partial(module.launch, self._code, self._name, grid, block, args, order, cupy._watch))

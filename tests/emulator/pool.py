@@ -36,6 +36,9 @@ class Pool:
                 cupy._queue().put(lambda: block.fill(0xFF))
             return Memory(self, key, block)
 
+    def _is_free(self, address):
+        return any(0 <= address - block.ctypes.data < block.size for blocks in self._free.values() for block in blocks)
+
     def total_bytes(self):
         return self._used + sum(key[-1] * len(blocks) for key, blocks in list(self._free.items()))
 

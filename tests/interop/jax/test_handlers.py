@@ -2,6 +2,7 @@
 
 import ctypes
 import operator
+import signal
 import subprocess
 from ctypes import POINTER, addressof, c_int, c_int64, pointer, sizeof
 from functools import partial
@@ -17,6 +18,7 @@ from gpuconv._graph.sorted_edges import OWNERS
 from gpuconv.interop import cupy
 from gpuconv.interop.jax import abi, targets
 from gpuconv.kernels.form.csr import packed_shapes
+from gpuconv.kernels.runtime.arena import ALIGNMENT
 
 from ...concurrency import stall
 from .reference import CASE, TP, arrays, assert_close, conv, graph_of, launches
@@ -130,6 +132,7 @@ def test_cuda_handlers_use_xla_s_device_stream_and_buffers(emulator, monkeypatch
     assert "synchronize" not in {record.what for record in emulator._log}
     if from_xla:
         assert {record.what for record in emulator._log} <= {"compile", "load", "launch"}
+    assert not emulator._freed_arguments()
     assert bool(gpuconv.workspace.stats().peak) != from_xla
     with emulator.cuda.Device(1), stream:
         assert_close([gradient.get() for gradient in gradients], CASE.expected()[1:])
@@ -139,6 +142,17 @@ def backward_call():
     walk = [np.array(leaf) for leaf in jax.tree.leaves(graph_of())[:3]]
     results = [np.full_like(value, np.nan) for value in (CASE.x, CASE.y, CASE.w)]
     return [CASE.x, CASE.y, CASE.w, CASE.dz, *walk], [*results, np.empty(0, np.uint8)]
+
+
+def test_scratch_that_is_too_small_once_aligned_is_not_used():
+    xla, (operands, results) = Xla(), backward_call()
+    assert not xla.call(targets.OPERATION, operands, results, operation=BACKWARD)
+    needed = gpuconv.workspace.stats().peak
+    memory = np.zeros(needed + 3 * ALIGNMENT, np.uint8)
+    start = -memory.ctypes.data % ALIGNMENT + 1
+    for size, used in ((needed + ALIGNMENT - 2, False), (needed + ALIGNMENT - 1, True)):
+        assert not xla.call(targets.OPERATION, operands, [*results[:-1], memory[start:][:size]], operation=BACKWARD)
+        assert memory.any() == used and not memory[start + size :].any()
 
 
 @pytest.mark.parametrize(
@@ -175,7 +189,10 @@ def test_an_error_of_xla_s_own_is_passed_back(emulator, monkeypatch):
 
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
-def test_ctrl_c_just_before_the_handler_is_an_error():
+def test_ctrl_c_just_before_the_handler_is_an_error(request):
+    # A process that a shell starts in the background ignores Ctrl-C.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(partial(signal.signal, signal.SIGINT, before))
     xla = Xla()
     call = xla.prepared(targets.OPERATION, *backward_call(), operation=BACKWARD)
     # No bytecode runs between the two, so the signal is still pending when the handler starts.

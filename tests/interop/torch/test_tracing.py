@@ -76,7 +76,8 @@ def test_a_graph_break_leaves_the_kernels_untraced():
     results = torch.compile(step, backend="eager")(*given)
     assert_close(results, trained(reference, forces(reference, *given)))
     files = {code().co_filename for code in input_codes.seen}
-    assert __file__ in files and not [name for name in files if "/kernels/" in name or "/interop/" in name]
+    lower = (*gpuconv.kernels.__path__, *gpuconv.interop.__path__)
+    assert __file__ in files and not [name for name in files if name.startswith(lower)]
 
 
 def test_compiled_autograd():
@@ -211,6 +212,13 @@ def test_a_traced_graph_refuses_what_a_kernel_would_overrun(traced, at, change, 
     given[at] = change(given[at])
     with pytest.raises((TypeError, ValueError), match=message):
         traced(*given)
+
+
+def test_the_operator_refuses_a_graph_of_int64(traced):
+    case, (call,) = Case(), calls_of(traced)
+    csr = [array.long() for array in tree_leaves(case.graph)]
+    with pytest.raises(TypeError, match=r"graph is torch\.int64 on cpu; expected torch\.int32"):
+        torch.ops.gpuconv.form_v1(call.args[0], *csr, None, None, None, *case.inputs)
 
 
 def test_opcheck(traced):

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -72,6 +73,25 @@ def test_another_compiler_or_generator_does_not_share_entries(tmp_path):
         compilations(tmp_path, "from gpuconv.kernels.runtime import disk; disk.generator_version = lambda: b'other'")
         == 1
     )
+
+
+def test_another_processor_tuning_or_card_does_not_share_code(tmp_path, monkeypatch, emulator):
+    """A home folder may be shared between machines."""
+    monkeypatch.setenv("GPUCONV_CACHE_DIR", str(tmp_path))
+    problem = gpuconv.TensorProduct.channelwise("11x0e", "0e")._product.convolution(()).problem("float32")
+
+    def new_entries(runtime):
+        before = len(list(tmp_path.iterdir()))
+        cache.program(runtime, problem, False)
+        return len(list(tmp_path.iterdir())) - before
+
+    cpu = named_device("cpu").runtime
+    assert new_entries(cpu) == 2  # The Plan and the code.
+    assert new_entries(replace(cpu, processor=replace(cpu.processor, features=""))) == 1
+    assert new_entries(replace(cpu, tuning=replace(cpu.tuning, chunk=3))) == 2
+    assert new_entries(cuda_device(emulator, 0).runtime) == 2
+    monkeypatch.setattr(emulator.cuda.Device, "compute_capability", "80")
+    assert new_entries(cuda_device(emulator, 1).runtime) == 1
 
 
 def test_an_edit_to_any_source_file_changes_the_digest(tmp_path, monkeypatch):
