@@ -6,17 +6,42 @@ PIP := $(BIN)/python -m pip install --quiet
 # MACE pins an e3nn that SevenNet refuses, so it lives in a folder that goes ahead of the environment.
 WITH_MACE := PYTHONPATH=$(abspath $(VENV))/mace
 # Each worker has a core, and BLAS threads would only wait for each other.
-PYTEST := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal
+ONE_THREAD := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1
+# Most of the tests' time goes in LLVM, NVRTC and g++, which are up to a fifth faster with huge pages and longer free lists.
+MALLOC := GLIBC_TUNABLES=glibc.malloc.hugetlb=1:glibc.malloc.top_pad=67108864:glibc.malloc.mmap_threshold=33554432:glibc.malloc.tcache_count=20000
+# The tests start many Pythons, each of which would compile gpuconv again if no bytecode were kept.
+PYTEST := $(ONE_THREAD) $(MALLOC) PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest
+WORKERS := -n auto --maxprocesses 8 --dist worksteal
 
-.PHONY: run test lint bench bench-models gpu-check
+.PHONY: run test test-main test-mace quick lint bench bench-models gpu-check
 
 # The main job: a convolution on a crystal, checked and timed.
 run: $(VENV)/.run
 	$(BIN)/gpuconv bench --peers e3nn
 
 test: $(VENV)/.test $(VENV)/.mace
-	GPUCONV_MODELS=sevennet,nequip $(PYTEST)
-	GPUCONV_MODELS=mace $(WITH_MACE) $(PYTEST) tests/models
+	$(MAKE) --no-print-directory --keep-going --jobs test-main test-mace
+
+test-main:
+	GPUCONV_MODELS=sevennet,nequip $(PYTEST) $(WORKERS) $(ARGS)
+
+# It runs beside test-main, so its output is held back until it ends.
+test-mace:
+	output=$$(GPUCONV_MODELS=mace $(WITH_MACE) $(PYTEST) -p no:cacheprovider tests/models $(ARGS) 2>&1); \
+		status=$$?; printf '\n%s\n' "$$output"; exit $$status
+
+# The cheap tests of each layer, on both back ends, with no mypy, whole model or notebook.
+QUICK := $(addprefix tests/,calls conv/test_conv.py contraction/test_arrays.py emulator graph irreps nn radial/test_table.py \
+	product/test_tensor_product.py test_stored.py $(addprefix kernels/,cpu form runtime/test_arena.py) \
+	$(addprefix interop/,$(notdir $(wildcard tests/interop/test_*.py)) \
+		$(addprefix torch/test_,cuda.py derivatives.py tensors.py) $(addprefix jax/test_,graph.py handlers.py)))
+NOT_QUICK := random real_model every_mode any_product any_thread thousands replay_survives stays_in_registers every_limit
+
+quick: $(VENV)/.test
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports
+	$(PYTEST) $(WORKERS) -q $(QUICK) -k '$(foreach word,$(NOT_QUICK),not $(word) and) test_' $(ARGS)
 
 lint: $(VENV)/.test
 	$(BIN)/ruff check .

@@ -3,25 +3,38 @@
 The stub in hostcuda counts as a GPU. Tests that are marked `gpu` are left out where there is neither.
 """
 
+import gc
 import itertools
+import os
 from dataclasses import replace
 from functools import cache, partial
+from importlib.metadata import version
 from importlib.util import find_spec
+from pathlib import Path
 
 import pytest
 
 from gpuconv import interop, workspace
 from gpuconv.interop.cupy import cuda_device, recognise
 from gpuconv.kernels.cuda import driver
+from gpuconv.kernels.runtime import disk
 
 from . import hostcuda
 from .emulator.cupy import Cupy
+from .site import sitecustomize
 
 # `make gpu-check` has to run where little is installed. The test extra has it.
 collect_ignore = [] if find_spec("ml_dtypes") else ["calls/test_halves.py"]
 collect_ignore += [] if find_spec("vesin") else ["graph/test_neighbours.py"]
 collect_ignore += [] if hostcuda.ACTIVE else ["hostcuda/test_translator.py", "hostcuda/test_traffic.py"]
 
+# XLA's older emitters compile jax's own operations in half the time. A version that lacks a flag aborts.
+if find_spec("jaxlib") and version("jaxlib").startswith("0.10."):
+    os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1")
+
+# Their tests take up to a minute each. They go first, so that no worker is left alone with one at the end.
+LONG = ("tests/test_package.py", "tests/tools/", "tests/hostcuda/", "tests/models/", "tests/distributed/")
+SITE = str(Path(sitecustomize.__file__).parent)
 EMULATOR = Cupy()
 interop.RECOGNISERS.append(partial(recognise, cupy=EMULATOR))
 
@@ -61,13 +74,29 @@ def pytest_collection_modifyitems(config, items):
         return not item.get_closest_marker("gpu") or has_gpu()
 
     config.hook.pytest_deselected(items=[item for item in items if not runs(item)])
-    items[:] = filter(runs, items)
+    items[:] = sorted(filter(runs, items), key=lambda item: not item.nodeid.startswith(LONG))
+
+
+def pytest_collection_finish():
+    gc.freeze()
 
 
 @pytest.fixture(scope="session", autouse=True)
-def cache_folder(tmp_path_factory):
+def caches(request, tmp_path_factory):
+    """They are empty at the start of a run, and shared by its workers and the processes that those start."""
+    own = tmp_path_factory.getbasetemp()
+    shared = own.parent if hasattr(request.config, "workerinput") else own
+
+    def prune(folder, limit, real=disk._prune):
+        """It reads the whole folder after each write. This one gets thousands of entries, and is thrown away."""
+        if folder != shared / "kernels":
+            real(folder, limit)
+
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("GPUCONV_CACHE_DIR", str(tmp_path_factory.mktemp("kernels")))
+        patch.setenv("GPUCONV_CACHE_DIR", str(shared / "kernels"))
+        patch.setenv("EMULATOR_CACHE", str(shared / "emulator"))
+        patch.setenv("PYTHONPATH", os.pathsep.join(filter(None, [os.getenv("PYTHONPATH"), SITE])))
+        patch.setattr(disk, "_prune", prune)
         yield
 
 

@@ -2,6 +2,7 @@
 
 import doctest
 import importlib
+import os
 import pkgutil
 import re
 import shutil
@@ -24,18 +25,26 @@ def output(*command, cwd):
     return done.stdout
 
 
+def files(package):
+    folders = [found for found in os.walk(package, followlinks=True) if "__pycache__" not in found[0]]
+    return {Path(folder, name).relative_to(package) for folder, _, names in folders for name in names}
+
+
 def test_the_wheel_runs_alone_outside_the_checkout(tmp_path):
     ignored = shutil.ignore_patterns(".*", "build", "dist", "*.egg-info", "__pycache__")
     shutil.copytree(ROOT, tmp_path / "source", symlinks=True, ignore=ignored)
     output(sys.executable, "-m", "build", "--outdir", tmp_path, tmp_path / "source", cwd=tmp_path)
     shutil.rmtree(tmp_path / "source")
-    output(sys.executable, "-m", "venv", "env", cwd=tmp_path)
-    output("env/bin/pip", "install", *tmp_path.glob("*.whl"), cwd=tmp_path)
+    output(sys.executable, "-m", "venv", "--without-pip", "env", cwd=tmp_path)
+    pip = sys.executable, "-m", "pip", "--python", "env/bin/python"
+    output(*pip, "install", "--no-compile", *tmp_path.glob("*.whl"), cwd=tmp_path)
     command = "env/bin/python", "-I", "-W", "error", "-m", "gpuconv"
     assert output(*command, "check", cwd=tmp_path).count(" ok ") == 12
     assert "need NVRTC" in output(*command, "explain", "--target", "sm_90", cwd=tmp_path)
     assert "not installed" in output("env/bin/gpuconv", "bench", "--atoms", "8", "--seconds", "0", cwd=tmp_path)
     assert list(tmp_path.glob("env/lib/*/site-packages/gpuconv/kernels/cuda/sort.cu"))
+    (installed,) = tmp_path.glob("env/lib/*/site-packages/gpuconv")
+    assert files(installed) == files(ROOT / "gpuconv")
     assert not list(tmp_path.glob("env/lib/*/site-packages/kernels"))
 
 

@@ -2,19 +2,24 @@
 
 import ctypes
 import functools
+import hashlib
+import os
 import re
-import subprocess
-import tempfile
 import threading
 from pathlib import Path
 
 import numpy as np
 
+from ..hostcuda import compile_once
+
 ORDERS = ("ascending", "descending", "shuffled")
 
 _FAILURES = ("out of bounds", "misaligned access", "deadlock", "more than 48 kB of shared memory", "partial lane mask")
 _TYPES = {"p": np.uint64, "l": np.int64}
-_FLAGS = "-std=c++17 -O0 -w -shared -fPIC -ffp-contract=off -fsanitize=alignment -fsanitize-undefined-trap-on-error"
+_HERE = Path(__file__).parent
+# A kernel runs for far less time than it takes to compile, so these leave out all that g++ can do without.
+_FAST = "-O0 -w -pipe -fno-exceptions -fno-asynchronous-unwind-tables -nostdlib"
+_STRICT = "-ffp-contract=off -fsanitize=alignment -fsanitize-undefined-trap-on-error"
 # What each PTX instruction that a kernel may hold does to its operands.
 _PTX = {
     "prefetch.global.L2": "",
@@ -37,6 +42,23 @@ class Watch(ctypes.Structure):
     _fields_ = tuple((name, ctypes.c_void_p) for name in ("begin", "end", "loads", "loader"))
 
 
+def _compiled(text, flags, *libraries):
+    """The path of a shared library. Its folder is the same for all the workers of a run, and new for each run."""
+    library = Path(os.environ["EMULATOR_CACHE"], f"{hashlib.sha256(text.encode()).hexdigest()}.so")
+    command = ["g++", "-std=c++17", *flags.split(), "-I", _HERE, "-xc++", "-", "-xnone", *libraries]
+    return str(compile_once(library, command, text.encode()))
+
+
+@functools.cache
+def _fibers():
+    return _compiled(
+        (_HERE / "fibers.cpp").read_text(),
+        "-O2 -U_FORTIFY_SOURCE -fno-semantic-interposition",
+        "-Wl,--no-as-needed",
+        "-lm",
+    )
+
+
 @functools.cache
 def _library(source):
     kernels = _KERNEL.findall(source)
@@ -48,12 +70,7 @@ def _library(source):
     # Each kernel's shared memory is a section of its own.
     plain = _KERNEL.sub(r'\n#undef SHARED_SECTION\n#define SHARED_SECTION "shared_\1"\n\g<0>', plain)
     text = "\n".join(['#include "cuda.h"', plain, *(f"EMULATOR_EXPORT({name})" for name in kernels)])
-    with tempfile.TemporaryDirectory() as folder:
-        output = Path(folder, "kernels.so")
-        command = ["g++", *_FLAGS.split(), "-I", Path(__file__).parent, "-x", "c++", "-", "-o", output]
-        done = subprocess.run(command, input=text, text=True, capture_output=True)
-        assert done.returncode == 0, done.stderr
-        return ctypes.CDLL(str(output))
+    return ctypes.CDLL(_compiled(text, f"{_FAST} {_STRICT}", _fibers(), "-lgcc"))
 
 
 def launch(source, name, grid, block, arguments, order, watch=None):

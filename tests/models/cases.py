@@ -2,8 +2,10 @@
 
 import copy
 import os
+import pickle
 from contextlib import contextmanager
 from functools import cache
+from types import SimpleNamespace
 from unittest import mock
 
 import ase.build
@@ -156,9 +158,24 @@ def _template(family, dtype, tabulate):
     return gpuconv.accelerate(model_of(build(family, dtype)))
 
 
+_unpickled = cache(pickle.loads)
+
+
+def _sharing_code(pickled):
+    """A new module with tensors of its own, as unpickling would give. Only its generated code is shared."""
+    first = _unpickled(pickled)
+    module = object.__new__(type(first))
+    vars(module).update(copy.deepcopy(vars(first), {id(first.graph): first.graph}))
+    return module
+
+
 def accelerated(family, dtype=torch.float32, tabulate=False):
     """A new model with the weights of `stock`."""
-    return copy.deepcopy(_template(family, dtype, tabulate))
+    template = _template(family, dtype, tabulate)
+    # e3nn copies a generated module by pickling it, and torch then traces it again, for longer than most tests take.
+    quick = SimpleNamespace(dumps=pickle.dumps, loads=_sharing_code)
+    with mock.patch("e3nn.util.codegen._mixin.pickle", quick, create=True):
+        return copy.deepcopy(template)
 
 
 @contextmanager

@@ -28,11 +28,16 @@ def exact():
     return gpuconv.accelerate(potentials.sevennet("7net-0"))
 
 
-def test_7net_0(stock, exact):
+@pytest.fixture(scope="module")
+def calculators(exact):
+    """Without and with tables, which take seconds to fit."""
+    return {tabulate: gpuconv.accelerate(copy.deepcopy(exact), tabulate=tabulate) for tabulate in (False, True)}
+
+
+def test_7net_0(stock, calculators):
     right = {name: cases.evaluate("sevennet", stock, structures) for name, structures in STRUCTURES.items()}
-    model = copy.deepcopy(exact.model)
-    for tabulate in (False, True):
-        gpuconv.accelerate(model, tabulate=tabulate)
+    for tabulate, calculator in calculators.items():
+        model = copy.deepcopy(calculator.model)
         assert cases.kinds("sevennet", model) == {"Tabulated" if tabulate else "Radial"}
         for name, structures in STRUCTURES.items():
             cases.assert_same(cases.evaluate("sevennet", model, structures), right[name], structures)
@@ -43,10 +48,10 @@ def test_gradients_of_7net_0(exact):
     cases.assert_same_gradients("sevennet", model, cases.doubled(potentials.sevennet("7net-0").model), 1e-6)
 
 
-def test_tables_conserve_energy_as_well(exact):
+def test_tables_conserve_energy_as_well(calculators):
     def energies(tabulate):
         atoms = STRUCTURES["two atoms"][0].copy()
-        atoms.calc = gpuconv.accelerate(copy.deepcopy(exact), tabulate=tabulate)
+        atoms.calc = copy.deepcopy(calculators[tabulate])
         steps = VelocityVerlet(atoms, 2 * ase.units.fs).irun(1000)
         return np.array([atoms.get_total_energy() for _ in steps]) / len(atoms)
 
