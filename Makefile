@@ -56,7 +56,8 @@ bench: $(VENV)/.peers
 	$(BIN)/gpuconv bench --json --scaling $(addprefix --problem ,sevennet-0 sevennet-l3i5 nequip) > build/channelwise.json
 	$(BIN)/gpuconv bench --json $(addprefix --problem ,diffdock tetris connected-128) > build/connected.json
 	$(BIN)/python -m tools.plot docs/performance.svg $(addprefix build/,mace.json channelwise.json connected.json)
-	$(BIN)/gpuconv bench $(addprefix --study ,widths degrees radial)
+	$(BIN)/gpuconv bench $(addprefix --study ,widths degrees radial harmonics)
+	$(BIN)/gpuconv bench --atoms 1728 --study linear
 	$(BIN)/gpuconv bench --problem sevennet-0 $(addprefix --study ,radial large fusion)
 
 # The figures in docs/models.md.

@@ -17,7 +17,6 @@ import pytest
 from gpuconv import interop, workspace
 from gpuconv.interop.cupy import cuda_device, recognise
 from gpuconv.kernels.cuda import driver
-from gpuconv.kernels.runtime import disk
 
 from . import hostcuda
 from .emulator.cupy import Cupy
@@ -87,16 +86,10 @@ def caches(request, tmp_path_factory):
     own = tmp_path_factory.getbasetemp()
     shared = own.parent if hasattr(request.config, "workerinput") else own
 
-    def prune(folder, limit, real=disk._prune):
-        """It reads the whole folder after each write. This one gets thousands of entries, and is thrown away."""
-        if folder != shared / "kernels":
-            real(folder, limit)
-
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("GPUCONV_CACHE_DIR", str(shared / "kernels"))
         patch.setenv("EMULATOR_CACHE", str(shared / "emulator"))
         patch.setenv("PYTHONPATH", os.pathsep.join(filter(None, [os.getenv("PYTHONPATH"), SITE])))
-        patch.setattr(disk, "_prune", prune)
         yield
 
 

@@ -9,6 +9,7 @@ import shutil
 import subprocess
 import sys
 import tomllib
+import types
 from inspect import getsource
 from pathlib import Path
 
@@ -80,7 +81,10 @@ def test_docstring_examples():
     [
         "README.md",
         "docs/api.md",
+        "docs/architecture.md",
         "docs/contraction.md",
+        "docs/gate.md",
+        "docs/harmonics.md",
         "docs/linear.md",
         "docs/memory.md",
         "docs/products.md",
@@ -88,10 +92,11 @@ def test_docstring_examples():
         "docs/torch.md",
     ],
 )
-def test_examples_in_the_docs(page):
+def test_examples_in_the_docs(page, monkeypatch):
     examples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     assert examples
-    exec("\n".join(examples), {})
+    monkeypatch.setitem(sys.modules, "example", module := types.ModuleType("example"))  # So that its classes pickle.
+    exec("\n".join(examples), vars(module))
 
 
 @pytest.mark.parametrize("notebook", sorted(path.name for path in (ROOT / "notebooks").glob("*.ipynb")))

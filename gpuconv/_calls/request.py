@@ -97,8 +97,11 @@ class Request(NamedTuple):
                 reason = ", ".join(filter(None, ("" if free else shape.about_rows, shape.about_row)))
                 raise ValueError(f"{self.labels.get(name, name)} has shape {found}; expected {expected}: {reason}")
         try:
-            xp = framework.namespace if framework else np
-            leading["z"] = (counts[known["z"].index],) if counts else tuple(xp.broadcast_shapes(*leading.values()))
+            xp, others = framework.namespace if framework else np, [axes for axes in leading.values() if len(axes)]
+            if counts:
+                leading["z"] = (counts[known["z"].index],)
+            else:  # torch's function is slow, and most calls have nothing to broadcast.
+                leading["z"] = others[0] if len(others) == 1 else tuple(xp.broadcast_shapes(*leading.values()))
         except (ValueError, RuntimeError):
             raise ValueError(f"{shapes_of(arrays)}; expected leading axes that broadcast") from None
         return shapes, leading

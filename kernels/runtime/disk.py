@@ -17,6 +17,9 @@ DEFAULT_BYTES = 256 << 20
 # Only files of these names are ever deleted: the folder may be one that the user keeps other things in.
 _OURS = re.compile(r"gpuconv-[0-9a-f]{64}(\.\w+\.partial)?")
 
+_room: dict[tuple[Path, int], int] = {}
+"""For a folder and its limit, the bytes that this process may write before it reads the whole folder again."""
+
 
 def folder() -> Path:
     if chosen := os.environ.get("GPUCONV_CACHE_DIR"):
@@ -59,7 +62,11 @@ def cached(key: str, make: Callable[[], bytes]) -> bytes:
     if 32 + len(payload) <= limit:
         with contextlib.suppress(OSError, RuntimeError):
             write(folder() / f"gpuconv-{name}", _checksum(name, payload) + payload)
-            _prune(folder(), limit)
+            place = folder(), limit
+            _room[place] = _room.get(place, 0) - 32 - len(payload)
+            if _room[place] < 0:
+                # Other processes write too, so only a little of the free room is counted on.
+                _room[place] = min(limit - _prune(*place), limit // 64)
     return payload
 
 
@@ -79,16 +86,19 @@ def write(path: Path, content: bytes) -> None:
         Path(temporary).unlink(missing_ok=True)
 
 
-def _prune(directory: Path, limit: int) -> None:
-    """Delete the entries that were used longest ago. Other processes may be doing the same."""
+def _prune(directory: Path, limit: int) -> int:
+    """Delete the entries that were used longest ago, and return the bytes left. Others may be at it too."""
     entries = []
     for path in directory.iterdir():
         with contextlib.suppress(OSError):
             if _OURS.fullmatch(path.name):
                 status = path.stat()
                 entries.append((status.st_mtime_ns, status.st_size, path))
-    total = 0
+    total = kept = 0
     for _, size, path in sorted(entries, reverse=True):
         total += size
         if total > limit:
             path.unlink(missing_ok=True)
+        else:
+            kept = total
+    return kept

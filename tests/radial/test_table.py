@@ -143,7 +143,7 @@ def test_a_stored_table_of_format_1():
     lengths = np.linspace(0.5, 5, 100)
     for order, found in enumerate(weights(table, lengths)):
         np.testing.assert_allclose(found, waves(3, order)(lengths), rtol=0, atol=4e-5)
-    with pytest.raises(ValueError, match="has format 99; expected 1: upgrade gpuconv"):
+    with pytest.raises(ValueError, match="has format 99; expected 1 or 2: upgrade gpuconv"):
         table.__setstate__({"format": 99})
 
 
