@@ -1,4 +1,4 @@
-"""The one way in which a public class is immutable and picklable."""
+"""The base of public classes that are immutable and picklable. `Options` alone is a frozen dataclass instead."""
 
 from __future__ import annotations
 

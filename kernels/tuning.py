@@ -1,4 +1,4 @@
-"""Every tuning constant, in one table."""
+"""The tuning constants that differ between targets, in one table."""
 
 from __future__ import annotations
 

@@ -39,6 +39,13 @@ def test_what_public_functions_returned(name):
     np.testing.assert_allclose(tp(np.ones(1), np.ones(1), w), [[0.5], [1.5]], rtol=1e-12)
 
 
+def test_functions_that_an_earlier_version_pickled():
+    modules = {"conv": "_conv", "explain": "_explain", "convert_layout": "_layout", "precompile": "_precompile"}
+    modules |= {"conv_vjp": "_conv", "spherical_harmonics": "_harmonics", "accelerate": "_models", "restore": "_models"}
+    for name, module in modules.items():
+        assert pickle.loads(f"cgpuconv.{module}\n{name}\n.".encode()) is getattr(gpuconv, name)
+
+
 def test_a_device_graph_opens_on_the_host(cuda):
     case = sample(small())
     graph = pickle.loads(pickle.dumps(case.on(cuda)[4]))

@@ -25,7 +25,7 @@ class Shape(NamedTuple):
     row: tuple[int, ...]
     about_rows: str = ""
     about_row: str = ""
-    """The reasons for these two, in the words of an error message."""
+    """These two explain the first axis and the row's shape in error messages."""
 
     @property
     def width(self) -> int:

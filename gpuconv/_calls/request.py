@@ -43,7 +43,7 @@ class Extra(Protocol):
 
 
 class Request(NamedTuple):
-    """Its arrays are not checked yet: the eager runner does that only once for each kind of call."""
+    """A runner checks the arrays. The eager one does so only once for each set of dtypes, shapes and strides."""
 
     recipe: Recipe
     arrays: dict[str, Any]

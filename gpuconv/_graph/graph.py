@@ -14,7 +14,7 @@ from ..interop.framework import CONTAINERS, Container, Framework
 from ..interop.untraced import untraced
 from ..kernels.form.csr import MAX_COUNT, lookup_name
 from ..kernels.form.form import EDGE, RECEIVER, SENDER
-from . import edges as finding
+from .edges import Edges, of_edge_index, of_positions, of_sparse
 from .sorted_edges import OWNERS, DeviceEdges, FrameworkEdges, out_of_range
 
 
@@ -75,7 +75,7 @@ class Graph(Immutable):
 
         Row 0 holds the senders, as in MACE. With `flow="target_to_source"` row 1 does, as in NequIP and SevenNet.
         """
-        return cls(**finding.of_edge_index(edge_index, flow), num_nodes=num_nodes, **options)
+        return cls(**of_edge_index(edge_index, flow), num_nodes=num_nodes, **options)
 
     @classmethod
     def from_sparse(cls, matrix: Any) -> Graph:
@@ -83,13 +83,13 @@ class Graph(Immutable):
 
         There is an edge for each stored entry, in the order of `matrix.tocoo()`. The values are not used.
         """
-        return cls(**finding.of_sparse(matrix))
+        return cls(**of_sparse(matrix))
 
     @classmethod
     @untraced
     def from_positions(
         cls, positions: Any, *, cutoff: float, cell: Any = None, periodic: Any = None
-    ) -> tuple[Graph, finding.Edges]:
+    ) -> tuple[Graph, Edges]:
         """An edge each way between all atoms, and periodic images, that are nearer than `cutoff`. It needs vesin.
 
         Args:
@@ -102,7 +102,7 @@ class Graph(Immutable):
             The graph, and its edges in order: their `senders`, `receivers`, `shifts` and `vectors`, where
             vectors = positions[senders] + shifts @ cell - positions[receivers], with gradients in torch.
         """
-        edges = finding.of_positions(positions, cutoff, cell, periodic)
+        edges = of_positions(positions, cutoff, cell, periodic)
         nodes = shape_of("positions", positions)[0]
         return cls(senders=edges.senders, receivers=edges.receivers, num_nodes=nodes), edges
 

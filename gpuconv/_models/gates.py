@@ -38,7 +38,7 @@ _SEVENNET_SOFTPLUS = "__torch__.sevenn.nn.activation.ShiftedSoftPlus"
 _UNKNOWN = "unknown"
 
 
-class Gate(Role):
+class GateRole(Role):
     NAME = "gate"
     _gpuconv_label: str
     _gpuconv_gate: _gate.Gate
@@ -59,7 +59,7 @@ def is_gate(module: Any) -> bool:
 
 def replace(module: Any, label: str) -> str | None:
     """Returns the reason, if the module is left as it is."""
-    if isinstance(module, Gate):
+    if isinstance(module, GateRole):
         unswap(module)
     if isinstance(found := _activations(module), str):
         return found
@@ -75,7 +75,7 @@ def replace(module: Any, label: str) -> str | None:
         return str(error)
     if not _agree(gate, module):
         return "it does not compute what gpuconv's Gate does"
-    swapped = swap(module, Gate)
+    swapped = swap(module, GateRole)
     swapped._gpuconv_label, swapped._gpuconv_gate = label, gate
     return None
 

@@ -11,7 +11,7 @@ from .._irreps.harmonics import MAX_COLUMNS
 from .swap import Role, swap
 
 
-class Harmonics(Role):
+class HarmonicsRole(Role):
     NAME = "harmonics"
     irreps_out: Any
     normalize: bool
@@ -36,5 +36,5 @@ def replace(module: Any) -> str | None:
     """Returns the reason, if the module is left as it is."""
     if module.irreps_out.dim > MAX_COLUMNS:
         return f"it gives more than {MAX_COLUMNS} harmonics"
-    swap(module, Harmonics)
+    swap(module, HarmonicsRole)
     return None

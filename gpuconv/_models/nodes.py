@@ -44,7 +44,7 @@ class _Mixing(Role):
         self._gpuconv_map = self._read(self)
 
 
-class Linear(_Mixing):
+class LinearRole(_Mixing):
     NAME = "linear"
 
     @staticmethod
@@ -134,7 +134,7 @@ def _replace(module: Any, role: type[_Mixing]) -> str | None:
 
 def replace_linear(module: Any) -> str | None:
     """Returns the reason, if the module is left as it is."""
-    return "it has biases" if module.bias.numel() else _replace(module, Linear)
+    return "it has biases" if module.bias.numel() else _replace(module, LinearRole)
 
 
 def is_self_connection(module: Any) -> bool:

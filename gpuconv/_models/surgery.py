@@ -85,7 +85,7 @@ def _accelerate(root: Module, tabulate: bool, record: _Record) -> None:
             if module not in settled:
                 settled.add(module)
                 _replace_beside_convolutions(module, labels, record)
-                if isinstance(module, gates.Gate):
+                if isinstance(module, gates.GateRole):
                     settled.update(module.modules())
     for module, label in labels.items():
         if module not in settled and product.is_product(module):

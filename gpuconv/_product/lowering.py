@@ -29,7 +29,7 @@ class Sources(NamedTuple):
     hidden: int | None = None
     types: int = 0
     knots: str = ""
-    """A table's `Layout.text`."""
+    """A table's `TableLayout.text`."""
     harmonics: str = ""
     """If y is the harmonics of vectors, their normalization."""
     normalize: bool = False

@@ -6,7 +6,7 @@ from ..kernels.form.form import RECEIVER, Form, Operand, Path, Segment, Slot, pa
 from ..kernels.form.formula import Formula, Value
 from ..kernels.form.terms import Definition, Pointwise, Span, Spread
 
-# Below these there is little to gain. Above, the formula for a node would compile slowly.
+# With fewer coefficients the rewrite gains little. With more, the formula for a node compiles slowly.
 _COEFFICIENTS = range(64, 4096)
 _MOST_PAIRS = 4096
 

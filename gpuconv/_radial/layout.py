@@ -15,7 +15,7 @@ from .fitting import Fit, Reals
 _LEAST_TYPES, _LEAST_NUMBERS = 64, 1 << 17
 
 
-class Layout(NamedTuple):
+class TableLayout(NamedTuple):
     text: str
     """All that kernels depend on, as JSON, which torch.compile takes for one constant."""
     numbers: Reals
@@ -27,7 +27,7 @@ def table_pitch(width: int) -> int:
     return (-(-width // 16) | 1) * 16
 
 
-def laid_out(fits: Sequence[Fit], typed: bool) -> Layout:
+def laid_out(fits: Sequence[Fit], typed: bool) -> TableLayout:
     rows, pitch = sum(fit.knots.rows for fit in fits), table_pitch(fits[0].coefficients.shape[1])
     if rows > MOST_ROWS // 2:
         raise ValueError(f"the table has {rows:,} rows; expected at most {MOST_ROWS // 2:,}: pass a larger `tolerance`")
@@ -36,20 +36,22 @@ def laid_out(fits: Sequence[Fit], typed: bool) -> Layout:
         sections = max(len(fit.knots.intervals) for fit in fits)
         rows = _power_of_two(max(rows, _LEAST_NUMBERS // pitch))
         directory = Directory(fits[0].knots.degree, sections, _power_of_two(max(len(fits), _LEAST_TYPES)))
-        layout = Layout(json.dumps({"directory": directory, "rows": rows}), np.zeros(rows * pitch + directory.width))
+        layout = TableLayout(
+            json.dumps({"directory": directory, "rows": rows}), np.zeros(rows * pitch + directory.width)
+        )
         entries, first = layout.numbers[rows * pitch :].reshape(-1, directory.entry_width), 0
         for entry, fit in zip(entries[1:], fits, strict=False):
             entry[:] = fit.knots.entry(first, sections)
             first += fit.knots.rows
     else:
-        layout = Layout(json.dumps(fits[0].knots), np.zeros(rows * pitch))
+        layout = TableLayout(json.dumps(fits[0].knots), np.zeros(rows * pitch))
     for place, fit in zip(within(layout.numbers, fits), fits, strict=True):
         place.coefficients[:] = fit.coefficients
     return layout
 
 
 def within(numbers: Reals, fits: Sequence[Fit]) -> tuple[Fit, ...]:
-    """The fits, with views of a Layout's numbers for their coefficients."""
+    """The fits, with views of a TableLayout's numbers for their coefficients."""
     views, first = [], 0
     for fit in fits:
         rows, width = fit.coefficients.shape
@@ -60,7 +62,7 @@ def within(numbers: Reals, fits: Sequence[Fit]) -> tuple[Fit, ...]:
 
 
 def spline_term(text: str, result: Span, table: str, lengths: str) -> tuple[Term, int]:
-    """The term for a Layout's text and operands of these names, and how many numbers the table has."""
+    """The term for a TableLayout's text and operands of these names, and how many numbers the table has."""
     content, pitch = json.loads(text), table_pitch(result.channels)
     if isinstance(content, dict):
         directory, rows = Directory(*content["directory"]), content["rows"]

@@ -30,7 +30,7 @@ PADDED_TILE = "padded_tile"
 
 TILE_BEGIN = Name("tile_begin")
 TILE_END = Name("tile_end")
-"""In the last tile it is one further, so that empty rows at the very end start within a tile too."""
+"""In the last tile it is one past the last position, so that trailing empty rows belong to a tile."""
 TILE_LENGTH = Name("tile_length")
 """From one TILE_BEGIN to the next."""
 WORK_BEGIN, WORK_END = Name("work_begin"), Name("work_end")

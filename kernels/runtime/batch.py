@@ -124,7 +124,7 @@ def scratch_bytes(
         counts = _joined(shapes[0][:-2], counts[EDGE], [dense(shape) for shape in (*values, *shapes)])[1]
     problem, arena = lay_out(operation.problem(dtype), tuning, counts, operation.settings, workers)
     if hub_indices(arena.plan, counts):
-        with suppress(LimitError):  # A call raises it, if its graph does have a hub.
+        with suppress(LimitError):  # Only a graph with a hub needs this Plan, so such a call raises it.
             with_hubs = lay_out(replace(problem, scatters=False), tuning, counts, operation.settings, workers)[1]
             return max(arena.size, with_hubs.size)
     return arena.size

@@ -30,7 +30,7 @@ def lay_out(
     try:
         return problem, fit(plan_for, counts, limit, workers, not settings.default_limit)
     except LimitError as error:
-        # The minimum that the error states has to do for any graph of this size.
+        # State a minimum that is also enough for a graph with a hub, which needs the Plan that does not scatter.
         if hub_indices(plan_for(False), counts):
             try:
                 fit(partial(plan, replace(problem, scatters=False), tuning), counts, error.least, workers)

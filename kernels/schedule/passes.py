@@ -82,8 +82,8 @@ def slots_of(subpaths: Iterable[Subpath]) -> list[Slot]:
 
 def make_schedule(form: Form, owner: str, tuning: Tuning, inlined: int) -> Schedule:
     """`inlined` counts the operands that the kernel computes as it goes."""
-    # `live_values` leaves room for what a backward pass needs beside its values: seven arrays, of which one may be
-    # inlined. A second derivative has more. With these costs in registers, real models do not spill.
+    # `live_values` is tuned for a backward pass: seven arrays, of which at most one is inlined. Each further array
+    # costs about 4 registers, and each further inlined operand 24.
     more = 4 * max(0, len(form.inputs) + len(form.wanted) - 7) + 24 * max(0, inlined - 1)
     empty = Schedule(
         form, owner, (), replace(tuning, live_values=max(tuning.live_values - more, tuning.live_values // 2))
@@ -93,7 +93,7 @@ def make_schedule(form: Form, owner: str, tuning: Tuning, inlined: int) -> Sched
         return [slot for slot in path.slots if not form[slot.operand].broadcast]
 
     def exclusive(subpaths: Pass) -> list[Slot]:
-        """The outputs whose passes have to share a warp. Others get a copy for each, which is cheap only for nodes."""
+        """Outputs that get no private copy for each warp, so that all passes that write one must run in one warp."""
         slots = (slot for subpath in subpaths for slot in channelled(subpath.path) if slot.operand in form.wanted)
         return [slot for slot in slots if tuning.unpacked or form[slot.operand].index == EDGE]
 

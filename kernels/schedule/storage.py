@@ -115,7 +115,7 @@ def _runs(components: int, longest: int) -> Iterator[range]:
 
 
 def in_workspace(storage: Storage, owner: str, tuning: Tuning) -> Storage:
-    """A workspace buffer with the same places. RowKind for edges are kept for one tile of the owner's order."""
+    """A workspace buffer with the same places. Rows for edges are kept for one tile of the owner's order."""
     padded = replace(storage, width=_pitch(storage.width, tuning), scratch="index")
     return in_tile(padded, owner) if storage.index == EDGE else padded
 

@@ -47,7 +47,7 @@ def runs_a_kernel(module, *inputs):
 def test_every_such_module_of_a_model_is_replaced(family):
     with cases.default_dtype(torch.float32):
         model = cases.accelerated(family)
-    roles = {"Linear": nodes.Linear, "Gate": gates.Gate, "SphericalHarmonics": harmonics.Harmonics}
+    roles = {"Linear": nodes.LinearRole, "Gate": gates.GateRole, "SphericalHarmonics": harmonics.HarmonicsRole}
     for name, role in roles.items():
         found = [module for module in model.modules() if is_a(module, "e3nn", name)]
         assert all(isinstance(module, role) for module in found)

@@ -29,7 +29,7 @@ class Placed:
     """Whether `direct` starts as zeros and is only added to."""
     scattered: bool = False
     pieces: Storage | None = None
-    """Where the extra pieces of long rows put what the first piece puts in `sink`."""
+    """The buffer for the sums of a long row's extra pieces. The first piece writes to `sink`."""
 
     @property
     def local(self) -> bool:

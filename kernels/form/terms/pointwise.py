@@ -124,7 +124,7 @@ class Pointwise(Term):
         moves = {("input", source, component): ("input", new, component) for component in range(count)}
         changes = Formula(self.nodes).changes(self.results, moves)
         nodes, results = changes[0].formula.frozen(changes)
-        # A span that it no longer reads has to go: a backward pass is not given the values of a result.
+        # Drop the spans that the new formula does not read: a backward pass is not given the forward results.
         kept = sorted({RESULT, new, *(node[1] for node in nodes if node[0] == "input")})
         spans, components = (*self.spans, self.spans[source]._replace(operand=direction)), (*self.components, count)
         nodes = tuple(("input", kept.index(node[1]), node[2]) if node[0] == "input" else node for node in nodes)

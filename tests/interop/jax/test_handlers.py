@@ -120,14 +120,14 @@ def test_cuda_handlers_use_xla_s_device_stream_and_buffers(emulator, monkeypatch
         *values, receivers, senders = map(
             emulator.asarray, (CASE.x, CASE.y, CASE.w, CASE.dz, CASE.receivers, CASE.senders)
         )
-        walk = [emulator.empty(shape, np.int32) for shape in packed_shapes((5, 6), 11)]
+        csr = [emulator.empty(shape, np.int32) for shape in packed_shapes((5, 6), 11)]
         gradients = [emulator.empty(value.shape) for value in values[:3]]
         # As far from aligned as it can be.
         scratch = [emulator.empty((size + 1,), np.uint8)[1:] for size in sizes]
     emulator._log.clear()
     xla = Xla("cuda", 1, stream.ptr)
-    assert not xla.call(targets.SORT, [receivers, senders], [*walk, scratch[0]], owners=",".join(OWNERS)), xla.errors
-    assert not xla.call(targets.OPERATION, [*values, *walk], [*gradients, scratch[1]], operation=BACKWARD), xla.errors
+    assert not xla.call(targets.SORT, [receivers, senders], [*csr, scratch[0]], owners=",".join(OWNERS)), xla.errors
+    assert not xla.call(targets.OPERATION, [*values, *csr], [*gradients, scratch[1]], operation=BACKWARD), xla.errors
     assert {(record.device, record.stream) for record in emulator._log} == {(1, stream.ptr)}
     assert "synchronize" not in {record.what for record in emulator._log}
     if from_xla:
@@ -139,9 +139,9 @@ def test_cuda_handlers_use_xla_s_device_stream_and_buffers(emulator, monkeypatch
 
 
 def backward_call():
-    walk = [np.array(leaf) for leaf in jax.tree.leaves(graph_of())[:3]]
+    csr = [np.array(leaf) for leaf in jax.tree.leaves(graph_of())[:3]]
     results = [np.full_like(value, np.nan) for value in (CASE.x, CASE.y, CASE.w)]
-    return [CASE.x, CASE.y, CASE.w, CASE.dz, *walk], [*results, np.empty(0, np.uint8)]
+    return [CASE.x, CASE.y, CASE.w, CASE.dz, *csr], [*results, np.empty(0, np.uint8)]
 
 
 def test_scratch_that_is_too_small_once_aligned_is_not_used():
