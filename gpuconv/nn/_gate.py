@@ -114,7 +114,10 @@ def name_of(function: Callable[[Tensor], Any]) -> str | None:
                 return None
             return torch.cat([values, *torch.autograd.grad(values.sum(), x)]) if values.requires_grad else None
 
-        found = measured(function)
+        try:
+            found = measured(function)
+        except (RuntimeError, TypeError, ValueError):  # It is no function of tensors.
+            return None
         for name, known in _FUNCTIONS.items():
             # Some packages hold ln 2 in float32.
             if (

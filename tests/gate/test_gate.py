@@ -136,6 +136,7 @@ REFUSED = {
     r"x has shape \(4,\); expected \(..., 23\)": lambda: Gate(*SMALL)(np.ones(4)),
     r"dz has shape \(19,\); expected \(2, 19\)": lambda: Gate(*SMALL).vjp(np.ones((2, 23)), np.ones(19)),
     r"act_scalars\[0\] is .*; expected a function": lambda: gpuconv.nn.Gate("0e", [functional.gelu], "", [], ""),
+    r"act_scalars\[0\] is <ufunc 'tanh'>; expected": lambda: gpuconv.nn.Gate("0e", [np.tanh], "", [], ""),
     r"act_gates\[0\] is .*; expected a function": lambda: gpuconv.nn.Gate("", [], "0e", [functional.relu6], "1o"),
 }
 
