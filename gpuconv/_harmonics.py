@@ -93,7 +93,7 @@ def _recipe(degrees: Any, normalize: bool, normalization: str, wanted: tuple[str
     elif type(degrees) in (list, tuple, range) or (isinstance(degrees, np.ndarray) and degrees.ndim == 1):
         listed = [operator.index(integer(f"degrees[{n}]", degree, 0, MAX_DEGREE)) for n, degree in enumerate(degrees)]
     else:
-        listed = list(_degrees_of_irreps(degrees))
+        listed = [operator.index(degree) for degree in _degrees_of_irreps(degrees)]
     if (width := sum([2 * degree + 1 for degree in listed])) > MAX_COLUMNS:
         raise ValueError(f"degrees gives {width} harmonics; expected at most {MAX_COLUMNS}")
     choices = flag("normalize", normalize), choice("normalization", normalization, NORMALIZATIONS), *listed

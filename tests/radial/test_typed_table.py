@@ -5,7 +5,6 @@ from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
-import jax
 import numpy as np
 import pytest
 import torch
@@ -95,6 +94,7 @@ def test_second_derivatives_in_torch_and_jax():
     right = in_torch(lambda x, y, r: module_of(TP)(x, y, exact(r, torch.tensor(types), torch)))
     found = in_torch(lambda x, y, r: TP(x, y, table_of()(r, types=torch.tensor(types))))
     np.testing.assert_allclose(found, right, rtol=0, atol=1e-6 * np.abs(right).max())
+    jax = pytest.importorskip("jax")
     with jax.enable_x64():
         x, y, r, kinds = map(jax.numpy.asarray, (x, y, lengths, types))
         slopes = jax.grad(lambda r, kinds: jax.numpy.sin(TP(x, y, table_of()(r, types=kinds))).sum())

@@ -5,11 +5,14 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from gpuconv import RadialTable
+from gpuconv._radial.layout import spline_term
 from gpuconv.kernels.codegen.terms import GENERATORS
 from gpuconv.kernels.form import serialize
 from gpuconv.kernels.form.evaluate import evaluate
 from gpuconv.kernels.form.form import Form, Operand, Path, Segment, Slot, jvp, vjp
-from gpuconv.kernels.form.terms import KINDS, Definition, Knots, Mix, Span, Spline, Spread
+from gpuconv.kernels.form.formula import Formula
+from gpuconv.kernels.form.terms import KINDS, Definition, Knots, Mix, Pointwise, Span, Spline, Spread
 
 KNOTS = Knots(3, (0.0, 1.0, 2.0), (2, 1))
 WIDTHS = {"w": 6, "z": 6, "a": 3, "r": 1, "matrix": 36, "table": 6 * KNOTS.rows}
@@ -17,12 +20,18 @@ W, A = Span("w", 0, 6), Span("a", 0, 3)
 MIX = Mix((A, Span("matrix", 0, 3, 6), W), 1)
 SPREAD = Spread((W, A), 1, "first")
 SPLINE = Spline((W, Span("table", 0, KNOTS.rows, 6), Span("r"), Span("a")), KNOTS)
-TERMS = [MIX, replace(MIX, types=2), SPREAD, SPLINE]
+TYPED_TABLE = RadialTable.fit([lambda r, k=k: np.sin(r[:, None] * np.arange(6) / k) for k in (3, 4)], 2.0)
+TYPED, WIDTHS["typed"] = spline_term(TYPED_TABLE._layout_text, W, "typed", "r")
+FORMULA = Formula()
+POINTWISE = Pointwise.of(
+    Span("w"), [(Span("a"), 3)], [FORMULA.input(1, n % 3).apply("tanh") * FORMULA.input(1, n // 2) for n in range(6)]
+)
+TERMS = [MIX, replace(MIX, types=2), SPREAD, SPLINE, TYPED, POINTWISE]
 
 
 def form_of(*terms):
     """The partial by z of the sum of w * z, which is w."""
-    indices = {name: "shared" if name in ("matrix", "table") else "edge" for name in WIDTHS}
+    indices = {name: "shared" if name in ("matrix", "table", "typed") else "edge" for name in WIDTHS}
     operands = tuple(Operand(name, indices[name], (Segment(width, 1),)) for name, width in WIDTHS.items())
     return Form(operands, (Path((Slot("w", 0), Slot("z", 0)), (((0, 0), 1.0),)),), ("z",), (Definition("w", terms),))
 
@@ -70,7 +79,8 @@ def test_both_derivatives_agree_with_differences(term):
     form, random = form_of(term), np.random.default_rng(0)
     rows = {operand.name: 1 if operand.index == "shared" else 5 for operand in form.operands}
     values = {d + name: random.uniform(0.1, 1.9, (rows[name], WIDTHS[name])) for name in WIDTHS for d in ("", "d")}
-    sources = [name for name in form.inputs if name != "table"]
+    sources = [name for name in form.inputs if name not in ("table", "typed")]
+    values["typed"] = TYPED_TABLE._numbers.row
 
     def computed(form, step=0.0):
         moved = values | {name: values[name] + step * values[f"d{name}"] for name in sources}
