@@ -84,7 +84,7 @@ def _rows_on_lanes(
     # The processor's own prefetcher loses track of rows that are touched a few lanes at a time.
     moved = [(spans[n], n) for n in sorted({node[1] for node in term.steps(at).nodes.values() if node[0] == "input"})]
     for stored, n in [*moved, (target, at)] if domain.owner == EDGE else ():
-        if not stored.storage.scratch and term.components[n] * itemsize > _LINE_BYTES:
+        if not stored.storage.scratch and term.components[n] * itemsize >= _LINE_BYTES:
             ahead = domain.pointer(code, stored, TASK_ROW + _PREFETCHED_ROWS, 0)
             lines = range(0, lanes * term.components[n], _LINE_BYTES // itemsize)
             code.statements += [Prefetch(ahead, offset, 0) for offset in lines]
