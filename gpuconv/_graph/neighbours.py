@@ -7,12 +7,17 @@ the positions as they were given.
 
 from __future__ import annotations
 
-import importlib
+import builtins
+import importlib.util
 import itertools
 import math
 import mmap
 import os
+import sys
 from collections.abc import Iterator, Sequence
+from functools import cache
+from types import ModuleType
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,12 +29,16 @@ MAX_CELLS = 1 << 24
 """Most copies of the reduced cell that a search around one atom spans."""
 MAX_DISTANCE = 1e13
 """In cutoffs, from the origin to an atom of a periodic structure. Past it, float64 is too coarse to wrap atoms."""
+MARGIN = 1.0001
+"""How far a search reaches, in cutoffs, so that rounding loses no pair."""
+PIECE = 1 << 13
+"""Pairs or edges that are worked on at once, so that temporary arrays stay in the cache."""
 
 _GAP = 1.01
 """Empty space that no pair crosses, in units of the search's reach."""
 _MOST_BINS = 50_000
 _BYTES_PER_EDGE = 100
-"""A little less than a search needs at its peak."""
+"""A little less than `neighbours` needs at its peak."""
 
 Indices = NDArray[np.int64]
 Pairs = tuple[Indices, Indices, Floats]
@@ -40,24 +49,16 @@ def neighbours(
     positions: Floats, cutoff: float, cell: Floats, periodic: Sequence[bool]
 ) -> tuple[Indices, Indices, Floats, Floats]:
     """Receivers, senders and shifts, sorted in that order, and the vectors from the receivers to the senders."""
-    if not cutoff > 0:
-        raise ValueError(f"cutoff is {cutoff}; expected more than 0")
-    check_structure(positions, cell, periodic)
+    lattice, sums, reach = prepared(positions, cutoff, cell, periodic, _BYTES_PER_EDGE)
     if not len(positions):
         return np.zeros(0, np.int64), np.zeros(0, np.int64), np.zeros((0, 3)), np.zeros((0, 3))
-    lattice, sums = reduced(cell[list(periodic)])
-    _check_size(positions, cutoff, lattice)
-    # Wrapping rounds the positions, by more the farther out they are.
-    reach = 1.0001 * cutoff + (1e-14 * np.abs(positions).max() if len(lattice) else 0)
-    first, second, shifts = map(np.concatenate, zip(*_pairs(positions, lattice, reach), strict=True))
+    first, second, shifts = map(np.concatenate, zip(*pairs(positions, lattice, reach), strict=True))
     # Not a matrix product, whose rounding depends on the BLAS.
     offsets = sum(shifts[:, axis, None] * vector for axis, vector in enumerate(lattice))
     vectors = positions.take(second, 0) - positions.take(first, 0) + offsets
     near = np.flatnonzero(sum(column * column for column in vectors.T) < cutoff * cutoff)
     first, second, shifts, vectors = (array.take(near, 0) for array in (first, second, shifts, vectors))
-    if (np.abs(shifts) @ np.abs(sums)).max(initial=0) >= 2**53:
-        raise ValueError(f"cell is {cell.tolist()}, so skewed that shifts pass 2**53; expected a reduced cell")
-    shifts = shifts @ (sums @ np.eye(3)[list(periodic)])
+    shifts = in_given_cell(shifts, sums, cell)
     receivers, senders = np.concatenate([first, second]), np.concatenate([second, first])
     shifts, vectors = np.concatenate([shifts + 0, 0 - shifts]), np.concatenate([vectors, 0 - vectors])
     order = _order(receivers * len(positions) + senders, shifts)
@@ -69,7 +70,37 @@ def _order(keys: Indices, shifts: Floats) -> Indices:
     return order if np.diff(keys[order]).all() else np.lexsort((*shifts.T, keys))
 
 
-def _check_size(positions: Floats, cutoff: float, lattice: Floats) -> None:
+def prepared(
+    positions: Floats, cutoff: float, cell: Floats, periodic: Sequence[bool], edge_bytes: int
+) -> tuple[Floats, Floats, float]:
+    """After all checks: the reduced lattice, the whole numbers that make it of `cell`, and how far to search."""
+    if not cutoff > 0:
+        raise ValueError(f"cutoff is {cutoff}; expected more than 0")
+    check_structure(positions, cell, periodic)
+    lattice, sums = reduced(cell[list(periodic)])
+    if len(positions):
+        _check_size(positions, cutoff, lattice, edge_bytes)
+    # Wrapping rounds the positions, by more the farther out they are.
+    reach = MARGIN * cutoff + (1e-14 * np.abs(positions).max(initial=0) if len(lattice) else 0)
+    return lattice, sums @ np.eye(3)[list(periodic)], reach
+
+
+def in_given_cell(shifts: Floats, sums: Floats, cell: Floats) -> Floats:
+    """Shifts in the reduced lattice, as shifts in `cell`."""
+    if (np.abs(shifts) @ np.abs(sums)).max(initial=0) >= 2**53:
+        raise ValueError(f"cell is {cell.tolist()}, so skewed that shifts pass 2**53; expected a reduced cell")
+    return shifts @ sums
+
+
+def most_edges(edge_bytes: int) -> tuple[int, str]:
+    """The limit, and the words for it in an error."""
+    memory = os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE
+    most = min(MAX_COUNT, memory // edge_bytes)
+    why = "" if most == MAX_COUNT else f", which fill this machine's {memory / 1e9:.0f} GB of memory"
+    return most, f"expected at most {most}{why}"
+
+
+def _check_size(positions: Floats, cutoff: float, lattice: Floats, edge_bytes: int) -> None:
     """Refuse a hopeless search before it starts."""
     if len(lattice) and (farthest := np.abs(positions).max()) > MAX_DISTANCE * cutoff:
         raise ValueError(
@@ -84,8 +115,7 @@ def _check_size(positions: Floats, cutoff: float, lattice: Floats) -> None:
             f"cutoff {cutoff} gives too many edges in this cell: it spans {cells:.1e} images, whose planes are "
             f"{thickness.min():.1e} apart; expected at most {MAX_CELLS}: is the cell nearly flat, or in other units?"
         )
-    memory = os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE
-    most, candidates = min(MAX_COUNT, memory // _BYTES_PER_EDGE), len(positions) ** 2 * cells
+    (most, expected), candidates = most_edges(edge_bytes), len(positions) ** 2 * cells
     if candidates <= most:
         return
     # The share of all pairs of an atom and an image that are edges, from a sample, less four standard errors.
@@ -98,14 +128,13 @@ def _check_size(positions: Floats, cutoff: float, lattice: Floats) -> None:
         )
         hits = np.count_nonzero(np.linalg.norm(apart + shifts @ lattice, axis=1) < cutoff)
     if candidates * (hits - 4 * math.sqrt(hits)) / size > most:
-        why = "" if most == MAX_COUNT else f", which fill this machine's {memory / 1e9:.0f} GB of memory"
         raise ValueError(
             f"cutoff {cutoff} gives some {candidates * hits / size:.1e} edges{' in this cell' * bool(len(lattice))}; "
-            f"expected at most {most}{why}"
+            + expected
         )
 
 
-def _pairs(positions: Floats, lattice: Floats, reach: float) -> Iterator[Pairs]:
+def pairs(positions: Floats, lattice: Floats, reach: float) -> Iterator[Pairs]:
     """All pairs within `reach`, in pieces."""
     wraps, closed = _wrapped(positions, lattice, reach)
     points, box = _compact(positions - wraps @ lattice, lattice[closed], reach)
@@ -117,16 +146,16 @@ def _pairs(positions: Floats, lattice: Floats, reach: float) -> Iterator[Pairs]:
         owners, border = np.floor(depths) % slabs, _GAP * slabs / bins.max()
         for slab in range(slabs):
             atoms = np.flatnonzero((depths - slab + border) % slabs < 1 + 2 * border)
-            for first, second, shifts in _pairs(positions[atoms], lattice, reach) if len(atoms) else ():
+            for first, second, shifts in pairs(positions[atoms], lattice, reach) if len(atoms) else ():
                 kept = owners[atoms[np.minimum(first, second)]] == slab
                 yield atoms[first[kept]], atoms[second[kept]], shifts[kept]
         return
     folds = math.ceil(bins.prod() / wanted)
-    first, second, found = _folded(points, box, folds) if folds > 1 else _vesin(points, box)
-    shifts = wraps.take(first, 0) - wraps.take(second, 0)
-    for at, axis in enumerate(np.flatnonzero(closed)):
-        shifts[:, axis] += found[:, at]
-    yield first, second, shifts
+    for first, second, found in _folded(points, box, folds) if folds > 1 else _vesin(points, box):
+        shifts = wraps.take(first, 0) - wraps.take(second, 0)
+        for at, axis in enumerate(np.flatnonzero(closed)):
+            shifts[:, axis] += found[:, at]
+        yield first, second, shifts
 
 
 def _wrapped(positions: Floats, lattice: Floats, reach: float) -> tuple[Floats, NDArray[np.bool_]]:
@@ -170,7 +199,7 @@ def _compact(positions: Floats, lattice: Floats, reach: float) -> tuple[Floats, 
     return points, box
 
 
-def _folded(points: Floats, box: Floats, folds: int) -> Pairs:
+def _folded(points: Floats, box: Floats, folds: int) -> Iterator[Pairs]:
     """The pairs in a mostly empty box, from a search in one that is `folds` times smaller.
 
     The small box's lattice has one more vector, a fraction of a sum of the large one's. That lays distant regions over
@@ -183,16 +212,40 @@ def _folded(points: Floats, box: Floats, folds: int) -> Pairs:
     for axis, ratio in zip(others, (0.7548776662, 0.5698402910), strict=True):
         sums[longest, axis] = next(n for n in itertools.count(round(ratio * folds)) if math.gcd(n, folds) == 1)
     small, counts = reduced_sums(sums.tolist(), box)
-    first, second, found = _vesin(points, small / folds)
-    shifts, rest = np.divmod(found.astype(np.int64) @ counts.astype(np.int64), folds)
-    real = np.flatnonzero(rest[:, 0] | rest[:, 1] | rest[:, 2] == 0)
-    return first[real], second[real], shifts.take(real, 0).astype(np.float64)
+    for first, second, found in _vesin(points, small / folds):
+        shifts, rest = np.divmod(found.astype(np.int64) @ counts.astype(np.int64), folds)
+        real = np.flatnonzero(rest[:, 0] | rest[:, 1] | rest[:, 2] == 0)
+        yield first[real], second[real], shifts.take(real, 0).astype(np.float64)
 
 
-def _vesin(points: Floats, box: Floats) -> Pairs:
-    try:
-        vesin = importlib.import_module("vesin")
-    except ImportError as error:
-        raise RuntimeError("finding neighbours needs vesin: install gpuconv with its structures extra") from error
-    first, second, shifts = vesin.NeighborList(cutoff=1.0, full_list=False).compute(points, box, True, "ijS")
-    return first.astype(np.int64), second.astype(np.int64), shifts.astype(np.float64)
+def _vesin(points: Floats, box: Floats) -> Iterator[Pairs]:
+    search = (sys.modules.get("vesin") or _vesin_alone()).NeighborList(cutoff=1.0, full_list=False)
+    # Its pool of threads would copy the pairs. Older versions have neither the pool nor an argument for it.
+    search.n_threads = 1
+    first, second, shifts = search.compute(points, box, True, "ijS", False)
+    # These are views of memory that goes with `search`, so only copies leave.
+    for start in range(0, len(first) or 1, PIECE):
+        piece = slice(start, start + PIECE)
+        yield first[piece].astype(np.int64), second[piece].astype(np.int64), shifts[piece].astype(np.float64)
+
+
+@cache
+def _vesin_alone() -> ModuleType:
+    """A private copy of vesin's search, for NumPy. `import vesin` imports torch and CuPy too, which takes seconds."""
+    if (installed := importlib.util.find_spec("vesin")) is None:
+        raise RuntimeError("finding neighbours needs vesin: install gpuconv with its structures extra")
+    package = sys.modules["_gpuconv_vesin"] = ModuleType("_gpuconv_vesin")
+    package.__path__ = list(installed.submodule_search_locations or ())
+    spec = importlib.util.find_spec("_gpuconv_vesin._neighbors")
+    if spec is None or spec.loader is None:
+        return importlib.import_module("vesin")
+
+    def importing(name: str, *rest: Any) -> ModuleType:
+        if name in ("torch", "cupy"):
+            raise ImportError(name)
+        return builtins.__import__(name, *rest)
+
+    module = importlib.util.module_from_spec(spec)
+    vars(module)["__builtins__"] = vars(builtins) | {"__import__": importing}
+    spec.loader.exec_module(module)
+    return module
