@@ -35,7 +35,7 @@ _FUNCTIONS = (
 )
 _MODULES = {"SiLU": "silu", "Tanh": "tanh", "Sigmoid": "sigmoid", "ReLU": "relu"}
 _SEVENNET_SOFTPLUS = "__torch__.sevenn.nn.activation.ShiftedSoftPlus"
-_UNKNOWN = "unknown"
+UNKNOWN = "unknown"
 
 
 class GateRole(Role):
@@ -93,7 +93,7 @@ def _activations(module: Any) -> tuple[Names, Names] | str:
     found = _of_e3nn(module) if "sc" in module._modules else _of_mace(module)
     if found is None:
         return "one of its parts has a hook, or is not e3nn's own"
-    if _UNKNOWN in found[0] + found[1]:
+    if UNKNOWN in found[0] + found[1]:
         return "an activation has a hook, or is not a known function with e3nn's constant"
     return found
 
@@ -107,14 +107,17 @@ def _of_e3nn(module: Any) -> tuple[Names, Names] | None:
     return (_of_activation(scalars), _of_activation(gates)) if _is_untouched(cut.cut, "e3nn", "Extract") else None
 
 
+def functions_of(module: Any) -> Any:
+    """Those of e3nn's Activation. e3nn 0.6 runs those in `paths`, and 0.4 those in `acts`."""
+    return [path[2] for path in module.paths] if "paths" in module.__dict__ else module.acts
+
+
 def _of_activation(module: Any) -> Names:
-    # e3nn 0.6 runs those in `paths`, and 0.4 those in `acts`.
-    acts = [path[2] for path in module.paths] if "paths" in module.__dict__ else module.acts
-    return tuple([None if act is None else _of_normalized(act) for act in acts])
+    return tuple([None if act is None else _of_normalized(act) for act in functions_of(module)])
 
 
 def _of_normalized(act: Any) -> str:
-    return _named(act.f, 1.0 if act._is_id else act.cst) if _is_untouched(act, "e3nn", "normalize2mom") else _UNKNOWN
+    return _named(act.f, 1.0 if act._is_id else act.cst) if _is_untouched(act, "e3nn", "normalize2mom") else UNKNOWN
 
 
 def _of_mace(module: Any) -> tuple[Names, Names]:
@@ -128,23 +131,23 @@ def _is_untouched(module: Any, package: str, *kinds: str) -> bool:
 
 
 def _named(function: Any, constant: Any) -> str:
-    name = _name(function)
+    name = name_of(function)
     # e3nn's constants are means of a sample, whose last bits depend on the order of the sum.
-    known = name != _UNKNOWN and isinstance(constant, float)
-    return name if known and abs(constant / _gate.ACTIVATIONS[name].scale - 1) < 1e-13 else _UNKNOWN
+    known = name != UNKNOWN and isinstance(constant, float)
+    return name if known and abs(constant / _gate.ACTIVATIONS[name].scale - 1) < 1e-13 else UNKNOWN
 
 
-def _name(function: Any) -> str:
+def name_of(function: Any) -> str:
     for known, name in _FUNCTIONS:
         if function is known:
             return name
     if isinstance(function, torch.jit.ScriptFunction):
-        return "shifted_softplus" if function.qualified_name == _SEVENNET_SOFTPLUS else _UNKNOWN
+        return "shifted_softplus" if function.qualified_name == _SEVENNET_SOFTPLUS else UNKNOWN
     if not isinstance(function, Module):
         origin = getattr(function, "__globals__", {}).get("__name__"), getattr(function, "__name__", None)
-        return "shifted_softplus" if origin == ("nequip.nn.nonlinearities", "shifted_softplus") else _UNKNOWN
+        return "shifted_softplus" if origin == ("nequip.nn.nonlinearities", "shifted_softplus") else UNKNOWN
     if _is_untouched(function, "torch", *_MODULES):
         return _MODULES[type(function).__name__]
     if _is_untouched(function, "torch", "Softplus") and function.beta == 1 and function.threshold == 20:
         return "softplus"
-    return "shifted_softplus" if _is_untouched(function, "nequip", "ShiftedSoftplus") else _UNKNOWN
+    return "shifted_softplus" if _is_untouched(function, "nequip", "ShiftedSoftplus") else UNKNOWN

@@ -21,7 +21,7 @@ class LastLayer(NamedTuple):
 def split(network: Any, features: Tensor) -> tuple[Tensor, LastLayer | None]:
     """The last layer's input, and that layer. If it is not known to be linear: the network's result, and None."""
     layers = _layers(network)
-    last = _linear(layers[-1]) if layers else None
+    last = as_linear(layers[-1]) if layers and not intercepted(layers[-1]) else None
     if last is None:
         return as_plain(network).forward(features), None
     for layer in layers[:-1]:
@@ -39,9 +39,7 @@ def _layers(network: Any) -> list[Any]:
     return list(network) if plain and not intercepted(network) else []
 
 
-def _linear(layer: Any) -> LastLayer | None:
-    if intercepted(layer):
-        return None
+def as_linear(layer: Any) -> LastLayer | None:
     if is_a(layer, "e3nn", "_Layer") and layer.act is None:
         return LastLayer(layer.weight, (layer.h_in * layer.var_in / layer.var_out) ** -0.5, None)
     if is_a(layer, "nequip", "ScalarLinearLayer"):

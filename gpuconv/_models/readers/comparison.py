@@ -1,0 +1,101 @@
+"""The last check of a conversion: energies, forces and stress against the whole model's, on small structures."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..._potential import meaning
+from ..._potential.layers import Model, Reals
+from ..._potential.meaning import Indices
+from .twin import Refusal, reals
+
+TOLERANCE = 1e-5
+"""Relative to the energy of interaction, or to the sum of the sizes of a slope's terms."""
+
+_STEP = 1e-5
+_ROUNDING = 1e-14
+
+
+class Sample(NamedTuple):
+    """A periodic structure. An edge's vector is the sender's position, plus shifts @ cell, less the receiver's."""
+
+    species: Indices
+    positions: Reals
+    cell: Reals
+    senders: Indices
+    receivers: Indices
+    shifts: Reals
+
+    @property
+    def vectors(self) -> Reals:
+        return self.positions[self.senders] + self.shifts @ self.cell - self.positions[self.receivers]
+
+    @property
+    def volume(self) -> float:
+        return abs(float(np.linalg.det(self.cell)))
+
+
+class Results(NamedTuple):
+    """Tensors or arrays. The stress has nine numbers, with ASE's sign."""
+
+    energy: Any
+    energies: Any
+    forces: Any
+    stress: Any
+
+
+class Reading(NamedTuple):
+    model: Model
+    run: Callable[[Sample], Results]
+    """Calls the torch model."""
+
+
+def compare(reading: Reading) -> None:
+    model, random = reading.model, np.random.default_rng(0)
+    for sample in _samples(model, random):
+        theirs = Results(*(reals(result).reshape(-1) for result in reading.run(sample)))
+        move, strain = random.standard_normal(sample.positions.shape), random.standard_normal((3, 3)) / model.cutoff
+        strain += strain.T
+        changes = move[sample.senders] - move[sample.receivers], sample.vectors @ strain
+        moved = [sample.vectors + step * change for change in changes for step in (_STEP, -_STEP)]
+        alone, ours, *ends = _energies(model, sample, [sample.vectors, *moved])
+        rounding, interaction = _ROUNDING * np.abs(ours).sum(), np.abs(ours - alone)
+        _close("atoms' energies", ours, theirs.energies, TOLERANCE * interaction.max() + rounding)
+        _close("total energy", ours.sum(), theirs.energy, TOLERANCE * interaction.sum() + rounding)
+        terms = {"forces": -theirs.forces * move.ravel(), "stress": sample.volume * theirs.stress * strain.ravel()}
+        for (name, term), up, down in zip(terms.items(), ends[::2], ends[1::2], strict=True):
+            slope = (up - down).sum() / (2 * _STEP)
+            _close(name, slope, term.sum(), TOLERANCE * np.abs(term).sum() + rounding / _STEP)
+
+
+def _close(name: str, ours: Any, theirs: Any, allowed: float) -> None:
+    if not (error := np.abs(ours - theirs).max()) <= allowed:
+        raise Refusal(
+            f"the model differs from the sum of its parts in its {name}, by {error:.1e} on a small structure; "
+            f"expected at most {allowed:.1e}: has it a hook or a patch, or modules that are wired differently?"
+        )
+
+
+def _samples(model: Model, random: np.random.Generator) -> Iterator[Sample]:
+    """Six atoms in a small skewed cell, and three that are so close that any repulsion counts."""
+    skewed = model.cutoff * (0.95 * np.eye(3) + random.uniform(-0.05, 0.05, (3, 3)))
+    sites = np.array(list(np.ndindex(2, 2, 2))[:6]) / 2 + random.uniform(-0.08, 0.08, (6, 3))
+    close = min(1, model.cutoff / 2) * np.array([[0, 0, 0], [0.3, 0.4, 0.2], [-0.9, 0.5, 0.7]])
+    shifts = np.array(list(np.ndindex(5, 5, 5))) - 2.0
+    for positions, cell in ((sites @ skewed, skewed), (close, 3 * skewed)):
+        species = np.resize(random.permutation(len(model.elements)), len(positions))
+        lengths = np.linalg.norm(positions[None, :, None] + shifts @ cell - positions[:, None, None], axis=-1)
+        receivers, senders, images = np.nonzero((lengths > 0) & (lengths < model.cutoff - 100 * _STEP))
+        yield Sample(species, positions, cell, senders, receivers, shifts[images])
+
+
+def _energies(model: Model, sample: Sample, vectors: list[Reals]) -> Reals:
+    """A row for the atoms with no edges, and then one for each set of vectors, all from one evaluation."""
+    count = len(sample.species)
+    offsets = count * np.arange(1, len(vectors) + 1)[:, None]
+    senders, receivers = ((ends + offsets).ravel() for ends in (sample.senders, sample.receivers))
+    species = np.tile(sample.species, len(vectors) + 1)
+    return meaning.energies(model, species, senders, receivers, np.concatenate(vectors)).reshape(-1, count)

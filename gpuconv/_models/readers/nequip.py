@@ -1,0 +1,173 @@
+"""Reads NequIP's standard model."""
+
+from __future__ import annotations
+
+import importlib
+import math
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..._potential.layers import EdgeSum, Reals
+from ..._potential.radial import Bessel, Network, Polynomial, Relative, Repulsion
+from ...interop import type_name
+from ..swap import is_a
+from .activations import radial_network
+from .builder import Builder, Harmonics, edges_between
+from .comparison import Reading, Results, Sample
+from .heads import chosen
+from .sums import Features, Sum, segments_in
+from .twin import Refusal, kind_of, reals, tensor
+
+_START = (
+    "NodeTypeEmbed",
+    "SphericalHarmonicEdgeAttrs",
+    "EdgeLengthNormalizer",
+    "BesselEdgeLengthEncoding",
+    "ApplyFactor",
+)
+_REST = ("ConvNetLayer", "ScalarMLP", "PerTypeScaleShift", "ZBL", "AtomwiseReduce")
+
+
+def read(model: Any, head: str | None, calculator: Any) -> Reading:
+    chosen(head, [])
+    kind_of(model, "nequip", "GraphModel")
+    kind_of(model.model, "nequip", "ForceStressOutput")
+    kind_of(model.model.func, "nequip", "SequentialGraphNetwork")
+    modules = list(model.model.func)
+    kinds = [kind_of(module, "nequip", *_START[n : n + 1] or _REST) for n, module in enumerate(modules)]
+    embed, spherical, normalizer, encoding, factor, *rest = modules
+    if getattr(embed, "do_categorical_graph_field_embed", False):
+        fields = " and ".join(embed.categorical_graph_field_embed_modules)
+        raise Refusal(f"{embed.label} embeds {fields}; expected a model that sees only elements and positions")
+    elements, types = _species(model, calculator)
+    cutoffs = _cutoffs(normalizer, types)
+    net = Builder(elements, types, cutoffs.max())
+    _check_neighbours(calculator, cutoffs, types)
+    basis = Bessel(math.pi * reals(encoding.bessel_weights)[0], float(factor.factor) / math.pi)
+    embedding = Network(np.eye(len(basis.frequencies)), _envelope(encoding), cutoffs, net.cutoff, basis, (), Relative())
+    attributes = reals(embed({"atom_types": tensor(net.types)})["node_attrs"])
+
+    def weights(network: Any, *edges: Tensor) -> Any:
+        return network(factor(encoding(normalizer(_data(*edges))))[factor.out_field])
+
+    def convolved(layer: Any, x: Features) -> Features:
+        kind_of(block := layer.conv, "nequip", "InteractionBlock")
+        kind_of(block.tp_scatter, "nequip", "TensorProductScatter")
+        network, product = block.edge_mlp, block.tp_scatter.tp
+        scaled = net.linear(block.linear_1, x) * net.by_species(_norm(rest[0].conv, block))
+        sent = net.emit(block.linear_1.label, scaled, segments_in(product.irreps_in1))
+        radial = net.radial(network, radial_network(embedding, network), partial(weights, network))
+        mixed = net.linear(block.linear_2, net.convolution(product, sent, Harmonics(spherical.sh, 1), radial))
+        result = net.gate(
+            layer.equivariant_nonlin, mixed if block.sc is None else mixed + net.skip(block.sc, x, attributes)
+        )
+        return net.emit(layer.label, Sum.identity(result) + Sum.identity(x)) if layer.resnet else result
+
+    x, energy = net.emit(embed.label, Sum.constant(attributes)), Sum.constant(np.zeros((1, 1)))
+    for kind, module in zip(kinds[len(_START) :], rest, strict=True):
+        if kind == "ConvNetLayer":
+            x = convolved(module, x)
+        elif kind == "ScalarMLP":
+            energy = net.perceptron(module.mlp_module, x)
+        elif kind == "PerTypeScaleShift":
+            energy *= net.by_species(module.scales if module.has_scales else 1.0)
+            energy += Sum.constant(net.by_species(module.shifts if module.has_shifts else 0.0)[:, None])
+        elif kind == "ZBL":
+            energy += _repulsion(net, module, normalizer, cutoffs)
+    return Reading(net.finish(energy), partial(_run, model, net.types))
+
+
+def _species(model: Any, calculator: Any) -> tuple[list[int], list[int]]:
+    """The elements, and each one's type."""
+    for transform in getattr(calculator, "transforms", ()):
+        if is_a(transform, "nequip", "ChemicalSpeciesToAtomTypeMapper"):
+            pairs = sorted((kind, number) for number, kind in enumerate(transform.lookup_table.tolist()) if kind >= 0)
+            return [number for _, number in pairs], [kind for kind, _ in pairs]
+    numbers, names = importlib.import_module("ase.data").atomic_numbers, list(model.type_names)
+    if not names or not all(numbers.get(name) for name in names):
+        raise ValueError(
+            f"the model has the types {names}; expected chemical symbols, or a NequIPCalculator whose "
+            "ChemicalSpeciesToAtomTypeMapper gives each element's type"
+        )
+    return [numbers[name] for name in names], list(range(len(names)))
+
+
+def _cutoffs(normalizer: Any, types: list[int]) -> Reals:
+    """By pair. NequIP's own are indexed [receiver, sender]."""
+    if not normalizer._per_edge_type:
+        return np.full((1, 1), normalizer.r_max)
+    cutoffs = 1 / reals(normalizer._rmax_recip.cpu()).reshape(normalizer.num_types, -1)
+    # Inverting twice can leave a rounding error.
+    return np.asarray(np.minimum(cutoffs.T[np.ix_(types, types)], normalizer.r_max).round(12))
+
+
+def _check_neighbours(calculator: Any, cutoffs: Reals, types: list[int]) -> None:
+    for transform in getattr(calculator, "transforms", ()):
+        if is_a(transform, "nequip", "NeighborListTransform"):
+            pruner = getattr(transform, "_pruner", None)
+            listed = transform.r_max if pruner is None else _cutoffs(pruner._normalizer, types)
+            if (listed < cutoffs - 1e-9).any():
+                raise Refusal("the calculator's neighbour list has a shorter cutoff than the model; expected the same")
+        elif not is_a(transform, "nequip", "ChemicalSpeciesToAtomTypeMapper"):
+            raise Refusal(
+                f"the calculator has a transform of type {type_name(transform)}; expected only NequIP's own "
+                "ChemicalSpeciesToAtomTypeMapper and NeighborListTransform"
+            )
+
+
+def _norm(first: Any, block: Any) -> Any:
+    """The factor on what a sender sends. The first layer's is kept, and serves all layers."""
+    if hasattr(block, "avg_num_neighbors_norm"):
+        kind_of(block.avg_num_neighbors_norm, "nequip", "AvgNumNeighborsNorm")
+        return first.avg_num_neighbors_norm.norm_const
+    raise Refusal(
+        f"{block.label} has no avg_num_neighbors_norm; expected a model built by a newer NequIP, such as 0.19"
+    )
+
+
+def _envelope(owner: Any) -> Polynomial:
+    if getattr(owner.cutoff, "original_name", None) != "PolynomialCutoff":
+        kind_of(owner.cutoff, "nequip", "PolynomialCutoff")
+    return Polynomial(float(owner.cutoff.p))
+
+
+def _data(lengths: Tensor, senders: Tensor, receivers: Tensor) -> dict[str, Tensor]:
+    types, edge_index = edges_between(senders, receivers)
+    return {
+        "atom_types": types,
+        "edge_index": edge_index.flip(0),
+        "edge_vectors": torch.nn.functional.pad(lengths, (0, 2)),
+        "atomic_energy": lengths.new_zeros(len(types), 1),
+    }
+
+
+def _repulsion(net: Builder, module: Any, normalizer: Any, cutoffs: Reals) -> Sum:
+    function = Repulsion(
+        matrix=reals(module._qqr2exesquare).reshape(1, 1),
+        envelope=_envelope(module),
+        cutoffs=cutoffs,
+        reach=net.cutoff,
+        charges=net.by_species(module.atomic_numbers),
+        exponent=0.23,
+        weights=np.array([0.02817, 0.28022, 0.50986, 0.18175]),
+        decays=np.array([0.20162, 0.4029, 0.94229, 3.1998]) / 0.4685,
+    )
+    net.radial(module, function, lambda *edges: module(normalizer(_data(*edges)))["atomic_energy"][len(edges[0]) :])
+    return Sum.identity(net.add(EdgeSum(module.label, function)))
+
+
+def _run(model: Any, types: Any, sample: Sample) -> Results:
+    model.model.do_derivatives = True
+    given = {
+        "pos": sample.positions,
+        "cell": sample.cell[None],
+        "atom_types": types[sample.species],
+        "edge_index": [sample.receivers, sample.senders],
+        "edge_cell_shift": sample.shifts,
+    }
+    out = model({key: tensor(value) for key, value in given.items()})
+    return Results(out["total_energy"], out["atomic_energy"], out["forces"], out["stress"])
