@@ -16,6 +16,7 @@ from ._irreps.layout import convert_layout
 from ._linear import Linear
 from ._models import accelerate, restore
 from ._options import Options
+from ._potential.potential import Potential
 from ._product.tensor_product import TensorProduct
 from ._radial.radial import Radial
 from ._radial.table import RadialTable
@@ -27,6 +28,7 @@ __all__ = [
     "Harmonics",
     "Linear",
     "Options",
+    "Potential",
     "Radial",
     "RadialTable",
     "SymmetricContraction",
@@ -44,5 +46,16 @@ __all__ = [
 ]
 
 # Pickles then name the public path, and private modules stay free to move.
-for _public in (Gate, Graph, Harmonics, Linear, Options, Radial, RadialTable, SymmetricContraction, TensorProduct):
+for _public in (
+    Gate,
+    Graph,
+    Harmonics,
+    Linear,
+    Options,
+    Potential,
+    Radial,
+    RadialTable,
+    SymmetricContraction,
+    TensorProduct,
+):
     _public.__module__ = __name__

@@ -50,6 +50,8 @@ ACTIVATIONS = {
     "softplus": Activation(_softplus, 1.0426436590527184),
     "shifted_softplus": Activation(lambda x: _softplus(x) - math.log(2), 1.878204668541552),
 }
+RECIPROCAL = "reciprocal"
+"""An activation that only potentials use."""
 _OTHER_NAMES = {"ssp": "shifted_softplus"}
 
 
@@ -83,7 +85,7 @@ class Gate(Immutable):
     irreps_in: Irreps
     irreps_out: Irreps
     layout: str
-    _gating: _Gating
+    _gating: Gating
 
     @untraced
     def __init__(
@@ -112,7 +114,7 @@ class Gate(Immutable):
             raise ValueError(f"the irreps give {len(runs)} runs of like channels; expected at most {MAX_PATHS}")
         self._set(irreps_scalars=scalars, irreps_gates=gates, irreps_gated=gated, layout=layout)
         self._set(act_scalars=on_scalars, act_gates=on_gates, irreps_in=irreps_in, irreps_out=irreps_out)
-        self._set(_gating=_Gating(irreps_in.dim, irreps_out.dim, runs))
+        self._set(_gating=Gating(irreps_in.dim, irreps_out.dim, runs))
 
     def __call__(self, x: Any, *, options: Options | None = None) -> Any:
         """From (..., irreps_in.dim) to (..., irreps_out.dim). In torch and jax it has derivatives of any order."""
@@ -172,10 +174,11 @@ def _meet(first: Sequence[tuple[int, Any]], second: Sequence[tuple[int, Any]]) -
             count, left = count - taken, left - taken
 
 
-class _Run(NamedTuple):
-    """Neighbouring channels that are treated alike: the activation of `scalars`, times `gated` if there is one."""
+class GateRun(NamedTuple):
+    """Neighbouring channels that are treated alike: `scale` times the activation of `scalars`, times any `gated`."""
 
     activation: str | None
+    scale: float
     scalars: Span
     gated: Span | None
     result: Span
@@ -191,11 +194,14 @@ def _runs(
     irreps_in: Irreps,
     irreps_out: Irreps,
     interleaved: bool,
-) -> tuple[_Run, ...]:
+) -> tuple[GateRun, ...]:
     def take(name: str, term: MulIrrep, start: int, first: int, count: int) -> Span:
         """Some channels of a term that begins at `start`."""
         strides = (term.ir.dim, 1) if interleaved else (1, term.mul)
         return Span(name, start + first * strides[0], count, *strides)
+
+    def scale(name: str | None) -> float:
+        return 1.0 if name is None else ACTIVATIONS[name].scale
 
     def after(span: Span, skipped: int, count: int) -> Span:
         return span._replace(offset=span.offset + skipped * span.channel_stride, channels=count)
@@ -209,7 +215,11 @@ def _runs(
     results = [
         take("result", term, at.start, 0, term.mul) for term, at in zip(irreps_out, irreps_out.slices(), strict=True)
     ]
-    runs = [_Run(name, x, None, z, 1) for name, x, z in zip(on_scalars, inputs, results, strict=False) if x.channels]
+    runs = [
+        GateRun(name, scale(name), x, None, z, 1)
+        for name, x, z in zip(on_scalars, inputs, results, strict=False)
+        if x.channels
+    ]
 
     def counted(spans: Sequence[Span], first: int) -> list[tuple[int, int]]:
         return [(span.channels, at) for at, span in enumerate(spans) if at >= first]
@@ -221,16 +231,18 @@ def _runs(
     for count, (gate, factor), result in _meet(pairs, counted(results, len(scalars))):
         spans = inputs[gate], inputs[factor], results[result]
         first, second, third = (after(span, 0, count) for span in spans)
-        runs.append(_Run(on_gates[gate - len(scalars)], first, second, third, irreps_out[result].ir.dim))
+        runs.append(
+            GateRun(name := on_gates[gate - len(scalars)], scale(name), first, second, third, irreps_out[result].ir.dim)
+        )
         inputs[gate], inputs[factor], results[result] = (after(span, count, span.channels - count) for span in spans)
     return tuple(runs)
 
 
 @dataclass(frozen=True, eq=False)
-class _Gating(Block):
+class Gating(Block):
     width_in: int
     width_out: int
-    runs: tuple[_Run, ...]
+    runs: tuple[GateRun, ...]
 
     def shapes(self, *choices: Any) -> dict[str, Shape]:
         return {
@@ -242,11 +254,14 @@ class _Gating(Block):
         return defined_result(self.width_in, self.width_out, [_term(one) for one in self.runs])
 
 
-def _term(one: _Run) -> Pointwise:
+def _term(one: GateRun) -> Pointwise:
     formula = Formula()
     value = formula.input(1)
-    if one.activation is not None:
-        value = ACTIVATIONS[one.activation].function(value) * ACTIVATIONS[one.activation].scale
+    if one.activation == RECIPROCAL:
+        value = formula.apply("div", 1, value)
+    elif one.activation is not None:
+        value = ACTIVATIONS[one.activation].function(value)
+    value *= one.scale
     if one.gated is None:
         return Pointwise.of(one.result, [(one.scalars, 1)], [value])
     products = [value * formula.input(2, component) for component in range(one.components)]

@@ -29,6 +29,8 @@ class Tuning:
     """Do without node-sized scratch. A tight workspace limit sets it."""
     atomics: bool = False
     """Scatter by atomic additions where that moves fewer bytes. `deterministic=False` sets it."""
+    in_program: bool = False
+    """Plan a step of a Program: its edges are one tile, no row is a hub's, and its arrays suit the cache."""
     itemsize: int = 4
     """The bytes of a number in registers and in the workspace. The planner sets it."""
     hoist: bool = True
@@ -65,6 +67,8 @@ class Tuning:
     A GPU's caches hold too few edges to fill it, so there it only trades memory for launches."""
     packed_nodes: int = 0
     """Below this many nodes, the default workspace limit grows to hold the node-sized buffers and a whole tile."""
+    tile_atoms: int = 32
+    """The most atoms in a tile of a Program."""
 
     def lanes(self, channels: int) -> int:
         if self.warps:
@@ -93,4 +97,5 @@ CUDA = Tuning(
     slices_bytes=32 << 20,
     tile_bytes=1280 << 20,
     packed_nodes=1 << 18,
+    tile_atoms=1 << 14,
 )

@@ -81,13 +81,13 @@ class Recipe(NamedTuple):
         return Problem(text, self.owners, dtype, self.form)
 
 
-def defined_result(width_in: int, width_out: int, terms: Sequence[Term]) -> Form:
+def defined_result(width_in: int, width_out: int, terms: Sequence[Term], *others: Operand) -> Form:
     """The forward pass of a block with no paths of its own. Its terms define an operand "result" from each row of x."""
     x, z = Operand("x", EDGE, (Segment(width_in, 1),)), Operand("z", EDGE, (Segment(width_out, 1),))
     if not terms:
         return Form((x, z), (), FORWARD)
     copy = Path((Slot("result", 0), Slot("z", 0)), (((0, 0), 1.0),))
-    return Form((x, z, replace(z, name="result")), (copy,), FORWARD, (Definition("result", tuple(terms)),))
+    return Form((x, z, replace(z, name="result"), *others), (copy,), FORWARD, (Definition("result", tuple(terms)),))
 
 
 def row_index(operand: str) -> str:

@@ -63,8 +63,7 @@ def explain(
     product = instance("tp", tp, TensorProduct)._product
     nodes, edges = integer("num_nodes", num_nodes, 0, MAX_COUNT), integer("num_edges", num_edges, 0, MAX_COUNT)
     dtype = float_dtype("dtype", dtype)
-    if not isinstance(target, str) or not re.fullmatch(r"cpu|sm_[0-9]{2,3}[af]?", target):
-        raise ValueError(f"target is {reprlib.repr(target)}; expected 'cpu' or a CUDA architecture such as 'sm_90'")
+    check_target(target)
     derivative, names = integer("derivative", derivative, 0, 2), gradient_names(wrt)
     options = options_or_default(options)
     source = example_of(product, harmonics, weights, dtype)[0]
@@ -93,6 +92,11 @@ def explain(
         (*on_target(target).notes, *_notes(arena, options.workspace_limit)),
         target != "cpu",
     )
+
+
+def check_target(target: object) -> None:
+    if not isinstance(target, str) or not re.fullmatch(r"cpu|sm_[0-9]{2,3}[af]?", target):
+        raise ValueError(f"target is {reprlib.repr(target)}; expected 'cpu' or a CUDA architecture such as 'sm_90'")
 
 
 def _notes(arena: Arena, limit: int | None) -> Iterator[str]:

@@ -60,7 +60,7 @@ def precompile(
         runtime.load_sort(capturing)
         for problem in problems:
             for unpacked in variants:
-                cache.program(
+                cache.loaded(
                     runtime, cache.settle(problem, settings, runtime.tuning, None), unpacked, capturing=capturing
                 )
     for numbers in (extra.table._numbers for extra in extras if isinstance(extra, Table)):

@@ -31,6 +31,8 @@ class Report:
     notes: tuple[str, ...]
     """Whether a stored tuning is in force, and what the workspace limit made the call give up."""
     cuda: bool = False
+    phases: int = 0
+    """Of a Potential's step. Its buffers' lives are counted in these, and not in kernels."""
 
     @property
     def launches(self) -> int | None:
@@ -42,22 +44,29 @@ class Report:
         """The warps of those launches together. None on the CPU."""
         return sum(kernel.warps or 0 for kernel in self.kernels) if self.cuda else None
 
+    @property
+    def _times(self) -> list[str]:
+        return [f"phase {n}" for n in range(self.phases)] or [kernel.name for kernel in self.kernels]
+
     def __str__(self) -> str:
         lines = [
             self.title,
-            f"bytes moved    {_size(self.bytes_moved)}, of which inputs and outputs are {_size(self.floor_bytes)}",
+            f"bytes moved    {size_text(self.bytes_moved)}, of which inputs and outputs are {size_text(self.floor_bytes)}",
             f"multiply-adds  {self.multiply_adds:,}",
-            f"workspace      {_size(self.workspace_bytes)}",
+            f"workspace      {size_text(self.workspace_bytes)}",
             *([f"launches       {self.launches:,}, of {self.warps:,} warps in all"] if self.cuda else []),
             *self.notes,
             *self._kernel_lines(),
         ]
         if self.buffers:
-            numbers = range(len(self.kernels))
-            lines.append(f"{'buffer':<24}{'size':>12}{'offset':>12}  live in kernels {' '.join(map(str, numbers))}")
+            numbers, unit = range(len(self._times)), "phases" if self.phases else "kernels"
+            header = f"{'buffer':<24}{'size':>12}{'offset':>12}  live in {unit:<7}"
+            lines.append(f"{header} {' '.join(map(str, numbers))}")
             for buffer in self.buffers:
                 life = " ".join(("#" if buffer.first <= n < buffer.end else ".") * len(str(n)) for n in numbers)
-                lines.append(f"  {buffer.name:<22}{_size(buffer.size):>12}{_size(buffer.offset):>12}{'':18}{life}")
+                lines.append(
+                    f"  {buffer.name:<22}{size_text(buffer.size):>12}{size_text(buffer.offset):>12}{'':18}{life}"
+                )
         return "\n".join(lines)
 
     __repr__ = __str__
@@ -83,7 +92,7 @@ class Report:
     def _picture(self) -> str:
         """Kernels run from left to right, and addresses upwards."""
         left, top, column, height = 70, 10, 125, 260
-        width = left + column * len(self.kernels) + 10
+        width = left + column * len(self._times) + 10
 
         def label(x: float, y: float, text: str, anchor: str = "middle") -> str:
             return f'<text x="{x:.1f}" y="{y:.1f}" text-anchor="{anchor}" fill="black">{escape(text)}</text>'
@@ -95,16 +104,16 @@ class Report:
             x, across = left + column * buffer.first, column * (buffer.end - buffer.first)
             tall = height * buffer.size / self.workspace_bytes
             y = top + height * (1 - buffer.offset / self.workspace_bytes) - tall
-            text = f"{buffer.name}: {_size(buffer.size)}"
+            text = f"{buffer.name}: {size_text(buffer.size)}"
             shapes.append(
                 f'<rect x="{x}" y="{y:.1f}" width="{across}" height="{tall:.1f}" stroke="#555" stroke-width="0.5" '
                 f'fill="{_COLOURS[number % len(_COLOURS)]}"><title>{escape(text)}</title></rect>'
             )
             if tall >= 11:
                 shapes.append(label(x + across / 2, y + tall / 2 + 4, text))
-        shapes += [label(left + column * (n + 0.5), top + height + 16, k.name) for n, k in enumerate(self.kernels)]
+        shapes += [label(left + column * (n + 0.5), top + height + 16, name) for n, name in enumerate(self._times)]
         shapes += [
-            label(left - 6, top + 9, _size(self.workspace_bytes), "end"),
+            label(left - 6, top + 9, size_text(self.workspace_bytes), "end"),
             label(left - 6, top + height, "0", "end"),
         ]
         return (
@@ -114,6 +123,6 @@ class Report:
         )
 
 
-def _size(size: int) -> str:
+def size_text(size: int) -> str:
     unit, scale = next(pair for pair in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3), ("B", 1)) if max(size, 1) >= pair[1])
     return f"{size / scale:.{int(scale > 1)}f} {unit}"

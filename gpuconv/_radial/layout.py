@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
@@ -27,22 +28,24 @@ def table_pitch(width: int) -> int:
     return (-(-width // 16) | 1) * 16
 
 
-def laid_out(fits: Sequence[Fit], typed: bool) -> TableLayout:
+def laid_out(fits: Sequence[Fit], typed: bool, choices: Mapping[int, int] | None = None) -> TableLayout:
+    """`choices` has the number of each type's fit, where that is not the type itself. Other types have zero weights."""
     rows, pitch = sum(fit.knots.rows for fit in fits), table_pitch(fits[0].coefficients.shape[1])
     if rows > MOST_ROWS // 2:
         raise ValueError(f"the table has {rows:,} rows; expected at most {MOST_ROWS // 2:,}: pass a larger `tolerance`")
     if typed:
         # Sizes are rounded up, so that tables of about one size share their kernels. The spare rows are never read.
+        choices = choices or {number: number for number in range(len(fits))}
         sections = max(len(fit.knots.intervals) for fit in fits)
-        rows = _power_of_two(max(rows, _LEAST_NUMBERS // pitch))
-        directory = Directory(fits[0].knots.degree, sections, _power_of_two(max(len(fits), _LEAST_TYPES)))
+        rows = power_of_two(max(rows, _LEAST_NUMBERS // pitch))
+        directory = Directory(fits[0].knots.degree, sections, power_of_two(max(max(choices) + 1, _LEAST_TYPES)))
         layout = TableLayout(
             json.dumps({"directory": directory, "rows": rows}), np.zeros(rows * pitch + directory.width)
         )
-        entries, first = layout.numbers[rows * pitch :].reshape(-1, directory.entry_width), 0
-        for entry, fit in zip(entries[1:], fits, strict=False):
-            entry[:] = fit.knots.entry(first, sections)
-            first += fit.knots.rows
+        entries = layout.numbers[rows * pitch :].reshape(-1, directory.entry_width)
+        firsts = list(accumulate((fit.knots.rows for fit in fits), initial=0))
+        for kind, number in choices.items():
+            entries[1 + kind] = fits[number].knots.entry(firsts[number], sections)
     else:
         layout = TableLayout(json.dumps(fits[0].knots), np.zeros(rows * pitch))
     for place, fit in zip(within(layout.numbers, fits), fits, strict=True):
@@ -73,5 +76,5 @@ def spline_term(text: str, result: Span, table: str, lengths: str) -> tuple[Term
     return Spline((result, Span(table, 0, knots.rows, pitch), Span(lengths)), knots), knots.rows * pitch
 
 
-def _power_of_two(least: int) -> int:
+def power_of_two(least: int) -> int:
     return 1 << (least - 1).bit_length()

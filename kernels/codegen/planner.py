@@ -30,11 +30,17 @@ from .terms.spread import addition
 
 
 def make_plan(
-    form: Form, owners: Sequence[str], tuning: Tuning, dtype: str, groups: Groups | None = None
+    form: Form,
+    owners: Sequence[str],
+    tuning: Tuning,
+    dtype: str,
+    groups: Groups | None = None,
+    adds: Iterable[str] = (),
 ) -> tuple[Plan, list[Kernel]]:
     """`owners` are the indices by which the edges have been sorted; with none, each edge stands alone."""
     tuning = replace(tuning, itemsize=(itemsize := computing_size(dtype)))
     planner = _Planner(form, tuning, dtype)
+    planner.buffers.written.update(map(partial_name, adds))
     found = list(sweeps(over_edges(form), groups, owners, tuning))
     planner.add(planner.buffers.clear_sums())
     for number, sweep in enumerate(found):
@@ -53,7 +59,9 @@ def make_plan(
         most_copies=1 if tuning.unpacked or groups else max(tuning.copies, 1),
         edge_bytes=itemsize * max((operand.width for operand in form.operands if operand.index == EDGE), default=0),
         dtype=dtype,
-        longest_tile=longest_tile(planner.buffers, form, itemsize * widest) if widest else None,
+        longest_tile=longest_tile(planner.buffers, form, itemsize * widest)
+        if widest and not tuning.in_program
+        else None,
         owners=tuple(owners),
         scattered=() if tuning.warps else tuple(sorted(planner.scattered)),
     )
@@ -75,10 +83,7 @@ class _Planner:
     def _launches(self, kernels: Iterable[Kernel | None]) -> tuple[Launch, ...]:
         new = [replace(k, name=f"{k.name}_{n}") for n, k in enumerate(filter(None, kernels), len(self.kernels))]
         self.kernels += new
-        return tuple(
-            Launch(k.name, k.index, k.columns, k.parameters, k.work, k.edge_loop, k.scatters, k.tasks, k.team)
-            for k in new
-        )
+        return tuple(map(Launch.of, new))
 
     def _compute(self, names: Iterable[str]) -> None:
         """Adds the kernels for those of these operands that are defined at nodes, and not yet computed."""
@@ -144,7 +149,8 @@ class _Planner:
             tile.append(copies.copy_short_rows("pack_edge", domain, short))
         if schedule.groups:
             tile += [clear_pieces(schedule, outputs), paths_kernel(operands), add_pieces(schedule, outputs)]
-        tile.append(finish_edges(schedule, _by(EDGE, outputs), buffers.edge_results(form)))
+        of_dropped = [] if self.tuning.in_program else buffers.edge_results(form)
+        tile.append(finish_edges(schedule, _by(EDGE, outputs), of_dropped))
         for definition in reversed(form.definitions):
             tile += definitions.kernels(scope, definition, backward=True)
         tile += definitions.assign("sum_rows", scope, sums if owner == EDGE else [])

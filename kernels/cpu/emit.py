@@ -105,6 +105,8 @@ class _Function(Vectors):
         args = [self.expression(arg) for arg in expr.args]
         if expr.kind == "int32":
             return args[0]
+        if expr.kind == "whole":
+            return self.put(f"fptosi {self.real} {self.put(f'extractelement {self.vector()} {args[0]}, i32 0')} to i64")
         if is_real(expr):
             return self.real_operation(expr, args)
         if expr.kind in ("min", "max"):
@@ -154,21 +156,32 @@ class _Function(Vectors):
                 self.do(f"store {self.type_of(name)} {self.expression(value)}, ptr {self.variables[name.text]}")
             case ir.Pointer(name, buffer, at):
                 self.values[name] = self.address(buffer, self.expression(at))
-                (self.half_buffers.add if buffer in self.half_buffers else self.half_buffers.discard)(name)
+                for names in (self.half_buffers, self.single_buffers):
+                    (names.add if buffer in names else names.discard)(name)
             case ir.SelectPointer(name, test, first, second):
                 options = [self.address(buffer, self.expression(at)) for buffer, at in (first, second)]
                 self.values[name] = self.put(f"select i1 {self.expression(test)}, ptr {options[0]}, ptr {options[1]}")
             case ir.Load(pointer, stride, targets) if pointer in self.half_buffers:
-                with self.as_bits():
+                with self.moving("i16", 2):
                     loaded = self.load(pointer, stride, [offset for offset, _ in targets])
                 for (_, name), bits in zip(targets, loaded, strict=True):
                     self.values[name.text] = halves.unpack(self.put, self.dtype, self.lanes, bits)
             case ir.Store(pointer, stride, sources, False) if pointer in self.half_buffers:
                 values = [halves.pack(self.put, self.dtype, self.lanes, self.expression(v)) for _, v in sources]
-                with self.as_bits():
+                with self.moving("i16", 2):
                     self.store(pointer, stride, [offset for offset, _ in sources], values)
             case ir.Store(pointer) | ir.StoreSums(pointer) if pointer in self.half_buffers:
                 raise AssertionError(f"{self.kernel.name} would sum in the 16-bit {pointer}")
+            case ir.Load(pointer, stride, targets) if pointer in self.single_buffers:
+                with self.moving("float", 4):
+                    loaded, single = self.load(pointer, stride, [offset for offset, _ in targets]), self.vector()
+                for (_, name), number in zip(targets, loaded, strict=True):
+                    self.values[name.text] = self.put(f"fpext {single} {number} to {self.vector()}")
+            case ir.Store(pointer, stride, sources, False) if pointer in self.single_buffers:
+                doubles = [f"{self.vector()} {self.expression(source)}" for _, source in sources]
+                with self.moving("float", 4):
+                    values = [self.put(f"fptrunc {double} to {self.vector()}") for double in doubles]
+                    self.store(pointer, stride, [offset for offset, _ in sources], values)
             case ir.Load(pointer, stride, targets, True) if self.is_outlined(stride, [offset for offset, _ in targets]):
                 places = self.call_routine("deinterleave", stride, self.address(pointer, targets[0][0]), [])
                 for n, (_, name) in enumerate(targets):

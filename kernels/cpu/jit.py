@@ -84,7 +84,8 @@ class Library:
         self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine(processor))
         self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
         self._engine.finalize_object()
-        self.run = _SIGNATURE(self._engine.get_function_address("run"))
+        self.address: int = self._engine.get_function_address("run")
+        self.run = _SIGNATURE(self.address)
 
 
 @cache

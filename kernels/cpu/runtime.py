@@ -12,17 +12,19 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..form.csr import lookup_name, offsets_name
+from ..form.csr import lookup_name, offsets_name, stable_order
 from ..form.form import EDGE
 from ..ir.expressions import value_of
 from ..ir.kernel import COPIES, Kernel, count_of
 from ..ir.plan import MOVING, Plan, Round
+from ..ir.script import Script
 from ..ir.tiles import TILE
 from ..runtime.protocols import Indices, Launcher, LoadedCode, Views
 from ..tuning import Tuning
 from . import jit, memory, pool
 from .emit import emit, table_names
 from .jit import Library, Processor
+from .replay import replay
 
 # A thread takes some 100 microseconds to wake: it has to get this many elements to earn that back.
 _WORK_PER_THREAD = 1 << 19
@@ -50,6 +52,9 @@ class CpuRuntime:
     def load(self, plan: Plan, code: bytes) -> LoadedCode:
         return _LoadedCode(plan, Library(code, self.processor))
 
+    def replay(self, script: Script, workers: int) -> Launcher:
+        return replay(script, workers, self.processor)
+
     expect_writes = staticmethod(memory.prefer_huge_pages)
 
     def longest_row(self, offsets: int, rows: int) -> int:
@@ -68,10 +73,7 @@ class CpuRuntime:
         rows = {name: np.where(kept, index, -1).astype(np.int32) for name, index in given.items()}
         for owner, count in counts.items():
             keys = np.where(kept, rows[owner], count)
-            # NumPy's stable sort of 16-bit keys is a radix sort, so this takes linear time.
-            order = np.argsort(keys.astype(np.uint16), kind="stable")
-            if count >= 1 << 16:
-                order = order[np.argsort((keys[order] >> 16).astype(np.uint16), kind="stable")]
+            order = stable_order(keys, count)
             offsets = _array(results[offsets_name(owner)].address, count + 1)
             offsets[0] = 0
             offsets[1:] = np.cumsum(np.bincount(keys, minlength=count + 1)[:count])

@@ -22,7 +22,7 @@ class Vectors:
     def __init__(self, plan: Plan, declarations: set[str]) -> None:
         self.dtype, self.itemsize = plan.dtype, computing_size(plan.dtype)
         self.real = "float" if self.itemsize == 4 else "double"
-        self.half_buffers = set(plan.half_buffers)
+        self.half_buffers, self.single_buffers = set(plan.half_buffers), set(plan.single_buffers)
         self.declarations = declarations
         self.lines: list[str] = []
         self.numbers = count()
@@ -59,15 +59,15 @@ class Vectors:
         )
 
     def address(self, pointer: str, at: int | str) -> str:
-        element = "i16" if pointer in self.half_buffers else self.real
+        element = "i16" if pointer in self.half_buffers else "float" if pointer in self.single_buffers else self.real
         return self.put(f"getelementptr {element}, ptr {self.values[pointer]}, i64 {at}")
 
     @contextmanager
-    def as_bits(self) -> Iterator[None]:
-        """Move 16-bit numbers as integers."""
-        self.real, self.itemsize = "i16", 2
+    def moving(self, real: str, itemsize: int) -> Iterator[None]:
+        """Move numbers that are stored narrower than they are computed. Those of 16 bits go as integers."""
+        outer, self.real, self.itemsize = (self.real, self.itemsize), real, itemsize
         yield
-        self.real, self.itemsize = "float", 4
+        self.real, self.itemsize = outer
 
     def active_mask(self, repeat: int = 1) -> tuple[str, str]:
         """A mask with `repeat` bits for each lane."""

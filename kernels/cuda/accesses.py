@@ -27,7 +27,7 @@ class Accesses(Expressions):
         super().__init__(computing_size(plan.dtype))
         self.kernel, self.tuning = kernel, tuning
         self.threads, self.blocks = bounds(kernel.team, tuning, plan.dtype)
-        self.half_buffers = set(plan.half_buffers)
+        self.half_buffers, self.single_buffers = set(plan.half_buffers), plan.single_buffers
         self.aligned = {SHARED_MEMORY: ir.VECTOR} | {buffer.name: ir.VECTOR for buffer in plan.buffers}
         """For buffers and pointers, a number of elements that the address is a multiple of."""
         self.written = {SHARED_MEMORY, *kernel.parameters.writes}
@@ -41,7 +41,7 @@ class Accesses(Expressions):
         """The most components that a Store has passed through shared memory."""
 
     def element(self, buffer: str) -> str:
-        return "unsigned short" if buffer in self.half_buffers else "real"
+        return "unsigned short" if buffer in self.half_buffers else "float" if buffer in self.single_buffers else "real"
 
     def pointer(self, statement: ir.Pointer) -> Iterator[str]:
         name, buffer, at = statement.name, statement.buffer, statement.at

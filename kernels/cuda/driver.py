@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import sys
 import threading
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
@@ -99,6 +99,17 @@ class Driver:
         """Where the capture of the current stream has got to."""
         stream = self.cupy.cuda.get_current_stream()
         return CapturePoint(self, capture_id(stream), self.event(stream))
+
+    def captured(self, send: Callable[[], None]) -> Callable[[], None]:
+        """A function that launches on the current stream, as one graph, the kernels that `send` launches."""
+        stream = self.cupy.cuda.Stream(non_blocking=True)
+        with self.active(stream):
+            stream.begin_capture()
+            try:
+                send()
+            finally:
+                graph = stream.end_capture()
+        return graph.launch  # type: ignore[no-any-return]
 
     def empty(self, shape: tuple[int, ...], dtype: Any) -> Any:
         """From the user's allocator, on the current stream."""

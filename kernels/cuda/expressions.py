@@ -98,8 +98,8 @@ class Expressions:
                 return f"__longlong_as_double((unsigned long long)__double_as_longlong({biased}) << {shift})"
             case Op("int32", (value,)) if self.is_int32(value):
                 return self.expression(value, outer)
-            case Op("widen" | "narrow" | "int32" as kind, (value,)):
-                return f"({ {'widen': 'double', 'narrow': 'real', 'int32': 'int'}[kind] }){self.expression(value, 4)}"
+            case Op("widen" | "narrow" | "int32" | "whole" as kind, (value,)):
+                return f"({ {'widen': 'double', 'narrow': 'real'}.get(kind, 'int') }){self.expression(value, 4)}"
             case Op("select", args):
                 return "({} ? {} : {})".format(*map(self.expression, args))
             case Op("if_below", args):

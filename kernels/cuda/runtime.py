@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 from ..ir.kernel import Kernel
 from ..ir.plan import MOVING, WORKSPACE, Launch, Plan, Round
+from ..ir.script import Script
+from ..ir.tiles import TILE_LENGTH
 from ..runtime import disk
 from ..runtime.protocols import Indices, Launcher, LoadedCode, NotCompiledError, Views
 from ..tuning import Tuning
@@ -38,6 +40,9 @@ class CudaRuntime:
     def load(self, plan: Plan, code: bytes) -> LoadedCode:
         functions = self.driver.load(code, [launch.name for launch in plan.launches]) if code else {}
         return _LoadedCode(plan, functions, self.tuning)
+
+    def replay(self, script: Script, workers: int) -> Launcher:
+        return _Replay(self.driver, script)
 
     def expect_writes(self, address: int, size: int) -> None:
         """Device memory takes no page faults."""
@@ -91,6 +96,25 @@ class _LoadedCode:
         ]
         integers = [(arguments[name], name in MOVING) for name in scalars]
         return _BoundLaunch(self.functions[launch.name], *shape, pointers, integers)
+
+
+class _Replay:
+    """A Script as one captured graph, which is captured again only if an address changes."""
+
+    def __init__(self, driver: Driver, script: Script) -> None:
+        self._driver, self._script = driver, script
+        self._addresses: Sequence[int] | None = None
+
+    def __call__(self, addresses: Sequence[int]) -> None:
+        if addresses != self._addresses:
+            self._graph, self._addresses = self._driver.captured(lambda: self._launch(addresses)), addresses
+        self._graph()
+
+    def _launch(self, addresses: Sequence[int]) -> None:
+        for run, arguments in self._script.in_order(addresses):
+            plan = run.code.plan
+            whole = Round(range(len(plan.launches)), {TILE_LENGTH.text: 1} | arguments, 1)
+            run.code.bind([whole], 1)([arguments.get(name, 0) for name in plan.addresses])
 
 
 class _BoundLaunch(NamedTuple):

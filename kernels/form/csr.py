@@ -8,6 +8,9 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from .form import EDGE
 
 MAX_COUNT = 2**31 - 2
@@ -34,6 +37,12 @@ def array_lengths(counts: Mapping[str, int], edges: int) -> dict[str, int]:
         lengths[offsets_name(owner)] = count + 1
         lengths |= {lookup_name(owner, index): edges for index in (EDGE, *counts)}
     return lengths
+
+
+def stable_order(keys: NDArray[Any], most: int) -> NDArray[np.intp]:
+    """Sorts keys from 0 to `most`. NumPy's stable sort of 16-bit keys is a radix sort, so this takes linear time."""
+    order = np.argsort(keys.astype(np.uint16), kind="stable")
+    return order[np.argsort((keys >> 16).astype(np.uint16)[order], kind="stable")] if most >> 16 else order
 
 
 def packed_shapes(counts: Sequence[Any], edges: Any) -> list[tuple[Any, ...]]:

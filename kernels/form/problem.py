@@ -24,3 +24,7 @@ class Problem:
     groups: Groups | None = None
     scatters: bool = True
     """Whether a CPU may add edge by edge into private copies. It may not if the graph has long rows."""
+    in_program: bool = False
+    """See `Tuning.in_program`."""
+    adds: tuple[str, ...] = ()
+    """The wanted operands whose partials are added to what their arrays hold. Terms have to write them, not paths."""

@@ -43,7 +43,7 @@ class Op(_Operators):
     zip_groups_low and zip_groups_high do the same with whole groups.
 
     Integers: add, sub, mul, div, min, max, select, and the tests lt, le, and. int32(a) is a, with a promise that it
-    fits 32 bits; a variable that starts as one keeps that promise.
+    fits 32 bits; a variable that starts as one keeps that promise. whole(a) is a real whole number on one lane.
     """
 
     kind: str
@@ -76,7 +76,7 @@ def ceil_div(value: Symbolic, by: int) -> Symbolic:
 
 def is_real(expr: Expr) -> bool:
     if isinstance(expr, Op):
-        return is_real(expr.args[-1])
+        return expr.kind != "whole" and is_real(expr.args[-1])
     return expr.real if isinstance(expr, Name) else isinstance(expr, float)
 
 

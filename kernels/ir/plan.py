@@ -14,7 +14,7 @@ from ..form.csr import array_lengths
 from ..form.terms import TYPES
 from ..lazy import lazy
 from .expressions import Expr
-from .kernel import WARP, Parameters, Team
+from .kernel import WARP, Kernel, Parameters, Team
 from .tiles import TILE_BEGIN, TILE_END, TILE_LENGTH
 
 RowKind = Literal["index", "copy", "worker", "tile", "piece", "carry"]
@@ -53,6 +53,10 @@ class Launch:
     scatters: bool
     tasks: Expr
     team: Team = WARP
+
+    @classmethod
+    def of(cls, k: Kernel) -> Launch:
+        return cls(k.name, k.index, k.columns, k.parameters, k.work, k.edge_loop, k.scatters, k.tasks, k.team)
 
 
 @dataclass(frozen=True)
@@ -94,6 +98,8 @@ class Plan:
     """With none, each edge stands alone and a tile may end anywhere."""
     scattered: tuple[str, ...] = ()
     """The indices whose sums go through private copies."""
+    single_buffers: tuple[str, ...] = ()
+    """In a float64 Plan, the arrays that hold float32."""
 
     @property
     def has_graph(self) -> bool:

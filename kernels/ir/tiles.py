@@ -93,6 +93,12 @@ def is_extra_piece(owner: str) -> Symbolic:
     return op("le", count_of(owner), TASK)
 
 
+def on_row(owner: str, body: Sequence[Statement]) -> list[Statement]:
+    """Run `body` with ROW, BEGIN and END set to all of TASK's row, where there is one tile and no row is split."""
+    bounds = (Let(name, Lookup(offsets_name(owner), ROW + n)) for n, name in enumerate((BEGIN, END)))
+    return [Let(ROW, op("int32", TASK)), *bounds, *body]
+
+
 def on_piece(owner: str, body: Sequence[Statement]) -> list[Statement]:
     """Run `body` with ROW, BEGIN and END set to TASK's piece, if it is one of this tile."""
     offsets, present = offsets_name(owner), Name("present")

@@ -39,7 +39,7 @@ class Call:
         fixed = {f"{name}_stride": stride for name, stride in strides.items()}
         fixed |= {buffer.name: buffer.offset for buffer in arena.buffers}
         rounds = [one._replace(arguments={**fixed, **one.arguments}) for one in arena.rounds()]
-        self._launch = cache.program(runtime, problem, arena.unpacked, capturing=capturing).bind(rounds, arena.workers)
+        self._launch = cache.loaded(runtime, problem, arena.unpacked, capturing=capturing).bind(rounds, arena.workers)
         self._runtime = runtime
         self._arguments = replace(problem, scatters=False), counts, strides, settings
         hubs = hub_indices(self.plan, counts)

@@ -8,6 +8,7 @@ import os
 import re
 import sys
 import tempfile
+import threading
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
@@ -19,6 +20,13 @@ _OURS = re.compile(r"gpuconv-[0-9a-f]{64}(\.\w+\.partial)?")
 
 _room: dict[tuple[Path, int], int] = {}
 """For a folder and its limit, the bytes that this process may write before it reads the whole folder again."""
+
+COMPILING = threading.Lock()
+"""Held while code is made and loaded."""
+
+if hasattr(os, "register_at_fork"):
+    # A fork waits for a compilation: the child would inherit LLVM in the middle of it.
+    os.register_at_fork(before=COMPILING.acquire, after_in_parent=COMPILING.release, after_in_child=COMPILING.release)
 
 
 def folder() -> Path:

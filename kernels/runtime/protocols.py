@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Protocol
 
 from ..ir.kernel import Kernel
 from ..ir.plan import Plan, Round
+from ..ir.script import Script
 from ..tuning import Tuning
 
 
@@ -92,6 +93,9 @@ class Runtime(Protocol):
     def compile(self, plan: Plan, kernels: Sequence[Kernel]) -> bytes: ...
 
     def load(self, plan: Plan, code: bytes) -> LoadedCode: ...
+
+    def replay(self, script: Script, workers: int) -> Launcher:
+        """All of a Program's launches as one call, which takes the addresses that the Script's arguments refer to."""
 
     def workers(self, threads: int | None) -> int: ...
 

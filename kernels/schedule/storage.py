@@ -104,7 +104,7 @@ def packed(
         vectors = tuple(_runs(components, VECTOR * 4 // tuning.itemsize)) if runs else ()
         places.append(tuple(Place(width + n * size, lanes * components, 1, lanes, vectors) for n in range(count)))
         width += count * size
-    return Storage(name, operand.index, width if operand.broadcast else _pitch(width, tuning), (*places,), rows)
+    return Storage(name, operand.index, width if operand.broadcast else pitch(width, tuning), (*places,), rows)
 
 
 def _runs(components: int, longest: int) -> Iterator[range]:
@@ -116,7 +116,7 @@ def _runs(components: int, longest: int) -> Iterator[range]:
 
 def in_workspace(storage: Storage, owner: str, tuning: Tuning) -> Storage:
     """A workspace buffer with the same places. Rows for edges are kept for one tile of the owner's order."""
-    padded = replace(storage, width=_pitch(storage.width, tuning), scratch="index")
+    padded = replace(storage, width=pitch(storage.width, tuning), scratch="index")
     return in_tile(padded, owner) if storage.index == EDGE else padded
 
 
@@ -129,7 +129,7 @@ def in_vectors(name: str, width: int, owner: str) -> Storage:
     return in_tile(Storage(name, EDGE, width + -width % VECTOR, ()), owner)
 
 
-def _pitch(width: int, tuning: Tuning) -> int:
+def pitch(width: int, tuning: Tuning) -> int:
     """An odd number of whole cache lines, so that one column of many rows spreads over all cache sets."""
     line = 32 if tuning.warps else 64 // tuning.itemsize
     return (-(-width // line) | 1) * line

@@ -5,9 +5,10 @@ from __future__ import annotations
 import importlib.util
 import math
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field, replace
 
+from ..codegen.routines import Routine
 from ..cpu import emit as cpu_emit
 from ..cpu.pool import available_cores
 from ..cuda import emit as cuda_emit
@@ -15,9 +16,11 @@ from ..cuda import nvrtc
 from ..cuda.geometry import geometry
 from ..form.problem import Problem
 from ..form.settings import Settings
+from ..ir.plan import Launch
 from ..runtime import cache
 from ..runtime.arena import Arena
 from ..runtime.layout import lay_out
+from ..tuning import Tuning
 from . import tuned
 
 
@@ -41,29 +44,37 @@ def describe(
     constants = tuned.on_target(target).tuning
     workers = (settings.threads or available_cores()) if target == "cpu" else 1
     problem, arena = lay_out(problem, constants, counts, settings, workers)
-    plan, kernels = cache.generate(problem, replace(constants, unpacked=arena.unpacked))
+    rounds = [
+        (arena.plan.launches[n], arguments, repeats) for numbers, arguments, repeats in arena.rounds() for n in numbers
+    ]
+    return reports(problem, replace(constants, unpacked=arena.unpacked), target, rounds), arena
+
+
+def reports(
+    problem: Problem | Routine, tuning: Tuning, target: str, rounds: Iterable[tuple[Launch, Mapping[str, int], int]]
+) -> tuple[KernelReport, ...]:
+    """One for each of a problem's kernels. `rounds` has each launch with its arguments, and how often it is made."""
+    plan, kernels = cache.generate(problem, tuning)
     if target == "cpu":
-        return tuple(KernelReport(k.name, cpu_emit.emit(plan, [k])) for k in kernels), arena
+        return tuple(KernelReport(k.name, cpu_emit.emit(plan, [k])) for k in kernels)
     used = {}
-    if importlib.util.find_spec("cupy"):
+    if importlib.util.find_spec("cupy") and kernels:
         cupy = importlib.import_module("cupy")
         if target.rstrip("af") not in (known := nvrtc.architectures(cupy)):
             raise ValueError(f"target is {target!r}; expected 'cpu' or one that NVRTC knows: {', '.join(known)}")
-        used = nvrtc.build(cupy, cuda_emit.emit(plan, kernels, constants), target)[1]
+        used = nvrtc.build(cupy, cuda_emit.emit(plan, kernels, tuning), target)[1]
     launches, warps = Counter[str](), Counter[str]()
-    for numbers, arguments, repeats in arena.rounds():
-        for launch in (plan.launches[number] for number in numbers):
-            if shape := geometry(launch, arguments, constants, plan.dtype):
-                launches[launch.name] += repeats
-                warps[launch.name] += repeats * math.prod(shape[0]) * shape[1] // 32
-    reports = tuple(
+    for launch, arguments, repeats in rounds:
+        if shape := geometry(launch, arguments, tuning, plan.dtype):
+            launches[launch.name] += repeats
+            warps[launch.name] += repeats * math.prod(shape[0]) * shape[1] // 32
+    return tuple(
         KernelReport(
             kernel.name,
-            cuda_emit.emit(plan, [kernel], constants),
+            cuda_emit.emit(plan, [kernel], tuning),
             launches[kernel.name],
             warps[kernel.name],
             **(asdict(used[kernel.name]) if used else {}),
         )
         for kernel in kernels
     )
-    return reports, arena

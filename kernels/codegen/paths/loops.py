@@ -10,7 +10,7 @@ from ...ir.expressions import Expr, Lookup, Name, op
 from ...ir.kernel import COLUMN, COLUMN_END, ROW, STEP, TASK, Kernel, Team
 from ...ir.statements import For, If, Let, Rematerialize, Set, Statement
 from ...ir.tasks import grid_stride_over_pieces, tile_tasks
-from ...ir.tiles import BEGIN, END, POSITION, TILE, TILE_BEGIN, on_piece
+from ...ir.tiles import BEGIN, END, POSITION, TILE, TILE_BEGIN, on_piece, on_row
 from ...schedule.passes import Group, Pass, Schedule, slots_of
 from ..lanes import in_columns, on_lanes
 from . import prefetch
@@ -27,7 +27,9 @@ def paths_kernel(operands: PlacedOperands) -> Kernel:
     schedule, partials = operands.schedule, list(operands.partials.values())
     edge_loop = schedule.owner != EDGE
     body = _on_warps(schedule, operands) if schedule.tuning.warps else _on_cores(schedule, operands)
-    if edge_loop:
+    if edge_loop and schedule.tuning.in_program:
+        body = on_row(schedule.owner, body)
+    elif edge_loop:
         body = on_piece(schedule.owner, [*choose_targets(schedule, partials), *body])
         body = grid_stride_over_pieces(schedule.owner, body) if schedule.tuning.warps else body
     else:
@@ -43,7 +45,8 @@ def paths_kernel(operands: PlacedOperands) -> Kernel:
         schedule.total_columns,
         body,
         work=streamed + gathered,
-        edge_loop=edge_loop,
+        # A core that runs a Program's tile has all its rows, so nothing is shared out by edges.
+        edge_loop=edge_loop and (schedule.tuning.warps or not schedule.tuning.in_program),
         scatters=operands.scatters,
         task_count=tile_tasks(schedule.owner) if edge_loop and schedule.tuning.warps else None,
         team=Team(gathers=gathered > streamed),

@@ -72,7 +72,7 @@ def place(
     inputs = {name: _input(schedule, form[name], values[name], tag) for name in form.inputs if name not in inlined}
     operands = {name: inlined[name].by_sources if name in inlined else form[name] for name in form.wanted}
     outputs = {name: _partial(schedule, operand, partials[name], tag) for name, operand in operands.items()}
-    for name in filter(schedule.stationary, operands):
+    for name in () if schedule.tuning.in_program else filter(schedule.stationary, operands):
         pieces = replace(outputs[name].sink, name=f"{partial_name(name)}_pieces{tag}", scratch="piece")
         outputs[name] = replace(outputs[name], pieces=pieces)
     return PlacedOperands(schedule, inputs, outputs, inlined)
@@ -119,7 +119,7 @@ def _partial(schedule: Schedule, operand: Operand, array: Storage, tag: str) -> 
         if schedule.tuning.unpacked or not operand.strided:
             return Placed(operand, array, array, True, True)
         return through("sums", [min(count, 1) for count in users], "index", True)
-    if (scattered and not schedule.tuning.unpacked) or max(users, default=0) > 1:
+    if (scattered and not (schedule.tuning.unpacked or schedule.tuning.in_program)) or max(users, default=0) > 1:
         return through("copies", users, rows, scattered)
     if not schedule.tuning.warps and (stationary or (operand.strided and operand.index == schedule.owner)):
         return through("local", users, "worker", stationary)

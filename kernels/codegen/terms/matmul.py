@@ -84,7 +84,7 @@ def panel_for(domain: Domain, matmuls: Sequence[Matmul]) -> Storage | None:
     The caller's matrix may straddle cache lines, and its rows may all fall in a few sets of L1.
     """
     tuning, first = domain.tuning, matmuls[0]
-    if tuning.warps or tuning.unpacked or domain.index != EDGE or first.components == 1:
+    if tuning.warps or tuning.unpacked or tuning.in_program or domain.index != EDGE or first.components == 1:
         return None
     size = sum(matmul.left.span.channels for matmul in matmuls) * tuning.register_vectors * tuning.vector_bytes
     if size > _PANEL_BYTES or any(matmul.matrix.storage.scratch or not matmul.shared for matmul in matmuls):

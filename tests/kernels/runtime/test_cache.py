@@ -82,7 +82,7 @@ def test_another_processor_tuning_or_card_does_not_share_code(tmp_path, monkeypa
 
     def new_entries(runtime):
         before = len(list(tmp_path.iterdir()))
-        cache.program(runtime, problem, False)
+        cache.loaded(runtime, problem, False)
         return len(list(tmp_path.iterdir())) - before
 
     cpu = named_device("cpu").runtime
@@ -167,11 +167,11 @@ def test_a_call_is_not_mistaken_for_one_with_other_strides_or_sizes():
 
 
 def test_loaded_programs_are_bounded(monkeypatch):
-    monkeypatch.setattr(cache, "_programs", Memo(380_000))
+    monkeypatch.setattr(cache, "_loaded", Memo(380_000))
     for channels in (1, 2, 3, 1):
         tp = gpuconv.TensorProduct.channelwise(f"{channels}x0e", "0e")
         assert tp(np.full(channels, 2.0), np.full(1, 3.0), np.ones(channels)).tolist() == [6.0] * channels
-    assert len(cache._programs.values) == 2
+    assert len(cache._loaded.values) == 2
 
 
 def test_a_memo_keeps_the_newest_entries_that_fit():

@@ -53,8 +53,8 @@ def test_a_tuning_is_in_force_on_the_cpu(library, monkeypatch):
     report = explained()
     assert "is in force: prefetch=0" in str(report) and "in force" not in str(plain)
     assert [kernel.source for kernel in report.kernels] != [kernel.source for kernel in plain.kernels]
-    runtimes, edges, program = [], xp.arange(3), cache.program
-    monkeypatch.setattr(cache, "program", lambda *given, **k: (runtimes.append(given[0]), program(*given, **k))[1])
+    runtimes, edges, program = [], xp.arange(3), cache.loaded
+    monkeypatch.setattr(cache, "loaded", lambda *given, **k: (runtimes.append(given[0]), program(*given, **k))[1])
     arrays = (xp.ones((3, width)) for width in (TP.irreps_in1.dim, TP.irreps_in2.dim, TP.weight_numel))
     np.asarray(gpuconv.conv(TP, *arrays, gpuconv.Graph(senders=edges, receivers=edges, num_nodes=3)))
     assert {runtime.tuning for runtime in runtimes} == {replace(CPU.defaults, prefetch=0)}

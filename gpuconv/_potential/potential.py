@@ -1,0 +1,189 @@
+"""Potential: a whole model, from positions to energy, forces and stress, as one planned Program."""
+
+from __future__ import annotations
+
+import importlib
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .._arguments import choice, float_dtype, integer
+from .._immutable import Immutable
+from .._inspect.explain import check_target
+from .._inspect.report import Report
+from .._options import Options, options_or_default
+from ..interop.device import Device
+from ..kernels.form.csr import MAX_COUNT
+from ..kernels.form.settings import Settings
+from ..kernels.memo import Memo
+from . import elements as symbols
+from .evaluator import Evaluator, Result
+from .explain import report
+from .layers import Model
+from .lowering import Lowered, lower
+from .structures import checked
+
+SKIN = 0.5
+"""Of the neighbour list that a Potential keeps between its own calls, in Å."""
+
+_LOWERED_BYTES = 256 << 20
+
+
+class Potential(Immutable):
+    """An interatomic potential that needs neither torch nor the model's own package.
+
+    Make one with `from_model` or `load`. It is immutable and picklable, and any number of threads may call it.
+
+    Attributes:
+        cutoff: in Å.
+        elements: the atomic numbers that it knows.
+        dtype: that of the network's arithmetic. Positions, reference energies and sums over atoms are in float64.
+    """
+
+    cutoff: float
+    elements: tuple[int, ...]
+    dtype: str
+    _model: Model
+    _lowered: Memo[Lowered]
+    _idle: dict[Device, Evaluator]
+
+    def __init__(self, *arguments: object, **keywords: object) -> None:
+        raise TypeError("Potential is called; expected Potential.from_model(model) or Potential.load(path)")
+
+    @classmethod
+    def from_model(cls, model: Any, *, head: str | None = None, dtype: Any = "float32") -> Potential:
+        """Converts a SevenNet, MACE or NequIP model, or its ASE calculator, and checks the result against it.
+
+        Args:
+            model: it is left as it is. One with a part that a Potential lacks is refused: use `accelerate` for that.
+            head: MACE's head or SevenNet's modality, where there are several.
+            dtype: "float32" or "float64".
+        """
+        dtype = _checked_dtype(dtype)
+        # The readers lie in a higher layer, as they need torch.
+        return cls._of(importlib.import_module("gpuconv._models.readers").read(model, head), dtype)
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str], *, dtype: Any = "float32") -> Potential:
+        """Opens a file from `save` or `gpuconv convert`. It holds only data, so opening it runs nothing."""
+        dtype = _checked_dtype(dtype)
+        return cls._of(_file().read(path), dtype)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes a safetensors file, at the model's full precision. An old file is replaced whole, or not at all."""
+        _file().write(self._model, path)
+
+    def __call__(
+        self,
+        numbers: Any,
+        positions: Any,
+        *,
+        cell: Any = None,
+        periodic: Any = None,
+        batch: Any = None,
+        options: Options | None = None,
+    ) -> Result:
+        """The `energy`, `energies`, `forces` and `stress`, on the device and in the dtype of `positions`.
+
+        Args:
+            numbers: (atoms,) atomic numbers.
+            positions: (atoms, 3) in Å, of NumPy or CuPy. The other arrays may be on that device or on the host.
+            cell: (3, 3), a vector in each row; with a batch, (structures, 3, 3).
+            periodic: a flag, or one for each axis, or for each structure and axis. By default, whether there is a cell.
+            batch: (atoms,), each atom's structure.
+            options: see `Options`.
+        """
+        settings = Settings(*options_or_default(options)._key)
+        structures, device, dtype = checked(numbers, positions, cell, periodic, batch)
+        evaluator = self._idle.pop(device, None) or self._evaluator(device, SKIN)
+        try:
+            return evaluator(structures, settings, dtype, on_host=False)
+        finally:
+            self._idle[device] = evaluator
+
+    def explain(
+        self,
+        *,
+        num_atoms: int,
+        num_edges: int,
+        target: str = "cpu",
+        elements: Sequence[int | str] | None = None,
+        options: Options | None = None,
+    ) -> Report:
+        """Reports the kernels, memory and launches of a step, as `gpuconv.explain` does. It needs no GPU.
+
+        Args:
+            num_atoms, num_edges: of one structure, whose atoms are taken to have equal shares of the edges.
+            target: "cpu" for this machine, or a CUDA architecture such as "sm_90".
+            elements: those that are present, as symbols or atomic numbers. By default, the first that it knows.
+            options: see `Options`.
+        """
+        atoms, edges = integer("num_atoms", num_atoms, 1, MAX_COUNT), integer("num_edges", num_edges, 0, MAX_COUNT)
+        check_target(target)
+        settings = Settings(*options_or_default(options)._key)
+        numbers = self.elements[:1] if elements is None else symbols.numbers_of("elements", elements)
+        lowered = self._lower(np.array(numbers), None, "elements")[0]
+        title = f"a step on {target}, {self.dtype}: {atoms:,} atoms of {symbols.listed(set(numbers))}, {edges:,} edges"
+        return report(title, lowered, atoms, edges, target, settings)
+
+    def __repr__(self) -> str:
+        return f"Potential({len(self.elements)} elements, cutoff {self.cutoff:g} Å, {self.dtype})"
+
+    @classmethod
+    def _of(cls, model: Model, dtype: str) -> Potential:
+        potential = cls.__new__(cls)
+        potential._fill(model, dtype)
+        return potential
+
+    def _fill(self, model: Model, dtype: str) -> None:
+        self._set(cutoff=model.cutoff, elements=model.elements, dtype=dtype)
+        self._set(_model=model, _lowered=Memo(_LOWERED_BYTES), _idle={})
+
+    def _evaluator(self, device: Device, skin: float) -> Evaluator:
+        return Evaluator(self._lower, self.cutoff, skin, device)
+
+    def _lower(
+        self, numbers: NDArray[Any], batch: NDArray[Any] | None, name: str = "numbers"
+    ) -> tuple[Lowered, NDArray[Any]]:
+        present, species = np.unique(numbers, return_inverse=True)
+        if missing := [number for number in present.tolist() if number not in self.elements]:
+            at = int(np.argmax(numbers == missing[0]))
+            raise ValueError(
+                f"{name}[{at}] is {symbols.named(missing[0])}; "
+                f"expected an element that the model has: {symbols.listed(self.elements)}"
+            )
+        key = tuple(map(self.elements.index, present.tolist())), _pairs(species, len(present), batch)
+        if (lowered := self._lowered.get(key)) is None:
+            # How a BLAS rounds may depend on its threads.
+            with importlib.import_module("threadpoolctl").threadpool_limits(1, "blas"):
+                lowered = lower(self._model, *key, self.dtype)
+            self._lowered.put(key, lowered, lowered.constants.nbytes)
+        return lowered, species
+
+    def _save(self) -> dict[str, Any]:
+        return {"file": bytearray(_file().to_bytes(self._model)), "dtype": self.dtype}
+
+    def _load(self, state: dict[str, Any], version: int) -> None:
+        self._fill(_file().from_bytes(bytes(state["file"])), _checked_dtype(state["dtype"]))
+
+
+def _file() -> Any:
+    """Imported late, so that `import gpuconv` does not need safetensors."""
+    return importlib.import_module(f"{__package__}.file")
+
+
+def _checked_dtype(dtype: Any) -> str:
+    return choice("dtype", float_dtype("dtype", dtype), ("float32", "float64"))
+
+
+def _pairs(species: NDArray[Any], count: int, batch: NDArray[Any] | None) -> Sequence[tuple[int, int]]:
+    """Those that can meet. Among many elements, that is only those that share a structure."""
+    meet = np.ones((count, count), bool)
+    if batch is not None and count > 8:
+        has = np.zeros((batch.max() + 1, count), bool)
+        has[batch, species] = True
+        meet = has.T @ has
+    return tuple((sender, receiver) for sender, receiver in np.argwhere(meet).tolist())
