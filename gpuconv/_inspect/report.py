@@ -51,7 +51,8 @@ class Report:
     def __str__(self) -> str:
         lines = [
             self.title,
-            f"bytes moved    {size_text(self.bytes_moved)}, of which inputs and outputs are {size_text(self.floor_bytes)}",
+            f"bytes moved    {size_text(self.bytes_moved)}, "
+            f"of which inputs and outputs are {size_text(self.floor_bytes)}",
             f"multiply-adds  {self.multiply_adds:,}",
             f"workspace      {size_text(self.workspace_bytes)}",
             *([f"launches       {self.launches:,}, of {self.warps:,} warps in all"] if self.cuda else []),
