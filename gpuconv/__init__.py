@@ -1,7 +1,10 @@
 """Fused Clebsch-Gordan convolutions for equivariant graph networks, on CPUs and CUDA.
 
-Only the names in `__all__` are public.
+Only the names in `__all__` are public, with the modules ase, distributed, jax, lammps and nn.
 """
+
+import importlib as _importlib
+import typing as _typing
 
 from . import _moved, workspace  # noqa: F401
 from ._contraction.contraction import SymmetricContraction
@@ -59,3 +62,12 @@ for _public in (
     TensorProduct,
 ):
     _public.__module__ = __name__
+
+# Hidden from type checkers, which would then accept any name.
+if not _typing.TYPE_CHECKING:
+
+    def __getattr__(name):
+        """The modules that need another library are imported when they are first named."""
+        if name in ("ase", "distributed", "jax", "lammps", "nn"):
+            return _importlib.import_module(f"{__name__}.{name}")
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
