@@ -128,7 +128,7 @@ class _Checker:
             case Convolution():
                 self.convolution(layer, self.known[layer.source])
             case EdgeSum():
-                self.radial(layer.radial, _up_to(MAX_CHANNELS))
+                self.function(layer.radial, _up_to(MAX_CHANNELS))
             case Gate():
                 self.gate(layer, self.known[layer.source])
             case Scale():
@@ -162,7 +162,7 @@ class _Checker:
             name = f"degree_out of degrees {degree} and {path.degree}"
             _within(name, path.degree_out, abs(degree - path.degree), min(degree + path.degree, MAX_DEGREE))
             _within("a coupling's scale", path.scale)
-        self.radial(layer.radial, sum(given[path.source_segment].channels for path in layer.couplings))
+        self.function(layer.radial, sum(given[path.source_segment].channels for path in layer.couplings))
 
     def gate(self, layer: Gate, given: Segments) -> None:
         _within("the number of runs", len(layer.runs), 1, MAX_SEGMENTS)
@@ -192,7 +192,7 @@ class _Checker:
         _within("a monomial's factor", rows[:, 3:].max(), 0, inputs.sum() - 1)
         _expect(((rows[:, 3:-1] >= 0) | (rows[:, 4:] < 0)).all(), "a monomial has a factor after -1", "padding last")
 
-    def radial(self, function: radial.RadialFunction, columns: int | range) -> None:
+    def function(self, function: radial.RadialFunction, columns: int | range) -> None:
         self.count("radial functions", 1)
         _within("a radial function's reach", function.reach, _LEAST_LENGTH, self.cutoff)
         _array("cutoffs", function.cutoffs, self.species, self.species, least=_LEAST_LENGTH)

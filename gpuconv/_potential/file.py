@@ -12,6 +12,7 @@ import io
 import json
 import os
 import secrets
+import shutil
 import types
 import zlib
 from functools import cache
@@ -23,8 +24,9 @@ import safetensors
 import safetensors.numpy
 
 from ..interop import type_name
+from ..kernels.form.operand import Segment
 from .checks import check
-from .layers import Model, Segment
+from .layers import Model
 
 FORMAT = 1
 MAX_HEADER = 1 << 23
@@ -49,6 +51,8 @@ def write(model: Model, path: str | os.PathLike[str]) -> None:
         file = temporary.open("xb")
         try:
             with file:
+                if target.exists():
+                    shutil.copymode(target, temporary)
                 file.write(content)
                 file.flush()
                 os.fsync(file.fileno())
@@ -178,11 +182,11 @@ def _decode(value: Any, hint: Any, arrays: dict[str, Any], where: str) -> Any:
             array = arrays.pop(value)
             array.flags.writeable = False
             return array
-        if dataclasses.is_dataclass(kind) and type(value) is dict and value.get("is") == _name(kind):
-            fields, build = _fields(kind), kind
+        if type(value) is dict and value.get("is") == _name(kind) and hasattr(kind, "__dataclass_fields__"):
+            fields = _fields(kind)
             if value.keys() != {"is", *fields}:
                 raise ValueError(f"{where} has the fields {list(value)!s:.200}; expected {['is', *fields]}")
-            return build(**{key: _decode(value[key], fields[key], arrays, f"{where}.{key}") for key in fields})  # type: ignore[operator]
+            return kind(**{key: _decode(value[key], fields[key], arrays, f"{where}.{key}") for key in fields})
     raise ValueError(f"{where} is {value!r:.60}; expected {' or '.join(map(_name, kinds))}")
 
 

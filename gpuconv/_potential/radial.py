@@ -56,7 +56,7 @@ class Xplor:
 
     def __call__(self, lengths: Reals, cutoff: float) -> Reals:
         left = np.minimum((cutoff**2 - lengths**2) / (cutoff**2 - self.start**2), 1)
-        return left * left * (3 - 2 * left)
+        return np.asarray(left * left * (3 - 2 * left))
 
 
 @dataclass(frozen=True, eq=False)
@@ -235,7 +235,7 @@ class Repulsion(_Enveloped):
         first, second = self._charges(sender, receiver)
         screening = np.exp(-(first**self.exponent + second**self.exponent) * lengths[:, None] * self.decays)
         envelope = self.envelope(lengths, self.cutoff(sender, receiver))
-        return (first * second * envelope * (screening @ self.weights))[:, None]
+        return np.asarray(first * second * envelope * (screening @ self.weights))[:, None]
 
     def kind(self, sender: int, receiver: int) -> Hashable:
         return self.cutoff(sender, receiver), *self._charges(sender, receiver)

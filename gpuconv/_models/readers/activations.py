@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from ..._potential.layers import Reals, Run, Segment, Segments
+from ..._potential.layers import Reals, Run, Segments
 from ..._potential.radial import SMOOTH, Dense, LayerNorm, Network
+from ...kernels.form.operand import Segment
 from .. import gates, layers
 from ..swap import is_a
 from .sums import lean, segments_in, starts

@@ -20,13 +20,13 @@ from ..._potential.layers import (
     Model,
     Reals,
     Run,
-    Segment,
     Segments,
     segments_of,
     sources,
 )
 from ..._potential.meaning import Structure, Value
 from ..._potential.radial import RadialFunction
+from ...kernels.form.operand import Segment
 from . import activations
 from .sums import Block, Features, Piece, Sum, segments_in, starts
 from .twin import Refusal, kind_of, reals, tensor
@@ -80,7 +80,7 @@ class Builder:
         return flat if len(flat) == 1 else flat[self.types]
 
     def one_hot(self, count: int) -> Reals:
-        return np.eye(count)[self.types]
+        return reals(np.eye(count)[self.types])
 
     def linear(self, module: Any, x: Features, joined: Reals | None = None) -> Sum:
         """e3nn's Linear. `joined` are inputs after x, by species."""

@@ -34,10 +34,10 @@ def convert(given: object, head: str | None) -> Model:
         # The twin shares the model's TorchScript code, which must not be specialised for these calls.
         with (
             torch.inference_mode(False),
-            torch.enable_grad(),  # type: ignore[no-untyped-call]
+            torch.enable_grad(),
             torch.device("cpu"),
             torch.autocast("cpu", enabled=False),
-            torch.jit.optimized_execution(False),
+            torch.jit.optimized_execution(False),  # type: ignore[attr-defined]
         ):
             reading = _READERS[package](twin_of(model), head, calculator)
             result = _checked(_scaled(reading.model, float(getattr(calculator, "energy_units_to_eV", 1.0))))
@@ -45,7 +45,7 @@ def convert(given: object, head: str | None) -> Model:
         return result
     except Refusal as error:
         raise ValueError(f"{error}{'' if str(error).endswith('?') else '.'} {ADVICE}") from None
-    except (AttributeError, LookupError, RuntimeError) as error:
+    except (AttributeError, LookupError, NameError, RuntimeError) as error:
         raise ValueError(
             f"model is a {type_name(given)} that is not built as the stock one is ({type(error).__name__}: {error}); "
             f"expected the modules of sevenn 0.13, mace-torch 0.3.17 or nequip 0.19. {ADVICE}"

@@ -20,7 +20,8 @@ _EXPECTED = "a name like 7net-0, a SevenNet checkpoint, a pickled MACE model, or
 def load(source: str | os.PathLike[str]) -> Any:
     """A model that `read` accepts. Checkpoints are pickles, which run code: open only those that you trust.
 
-    SevenNet fetches the named models that it does not bundle. Nothing else is downloaded.
+    SevenNet fetches the named models that it does not bundle. Nothing else is downloaded. NequIP's loader needs its
+    global settings, which change torch's default dtype and seeds.
     """
     if not isinstance(source, str | os.PathLike):
         raise TypeError(f"model has type {type_name(source)}; expected {_EXPECTED}")

@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 from ..._contraction.basis import from_dense
-from ..._potential.layers import Contraction, EdgeSum, Reals, Scale, Segment
+from ..._potential.layers import Contraction, EdgeSum, Reals, Scale
 from ..._potential.radial import Agnesi, Bessel, Gaussian, Network, Polynomial, RadialFunction, Repulsion, Soft
+from ...kernels.form.operand import Segment
 from .activations import activations, radial_network
 from .builder import Builder, Harmonics, edges_between, source_of
 from .comparison import Reading, Results, Sample
@@ -46,7 +47,7 @@ def read(model: Any, head: str | None, calculator: Any) -> Reading:
         energy += reader.readout(readout, x)
     if scaled:
         kind_of(block := model.scale_shift, "mace", "ScaleShiftBlock")
-        scale, shift = (float(torch.atleast_1d(values)[number]) for values in (block.scale, block.shift))
+        scale, shift = (float(values.reshape(-1)[number]) for values in (block.scale, block.shift))
         energy = energy * scale + _constant(shift)
     kind_of(model.atomic_energies_fn, "mace", "AtomicEnergiesBlock")
     energy += Sum.constant(reals(model.atomic_energies_fn(tensor(reader.one_hot)))[:, number, None])
@@ -209,7 +210,7 @@ def _contraction(module: Any, x: Features) -> Contraction:
     for segment, (child, entry) in enumerate(zip(module.contractions, module.irreps_out, strict=True)):
         kind_of(child, "mace", "Contraction")
         for order, own in zip(range(child.correlation, 0, -1), (child.weights_max, *child.weights), strict=True):
-            name, used = f"U_matrix_{order}", reals(own).any(axis=(0, 2))
+            name, used = f"U_matrix_{order}", np.count_nonzero(reals(own), axis=(0, 2))
             if used.any():
                 matrix = from_dense(
                     f"{child.label}.{name}", reals(getattr(child, name)), segment, order, inputs, entry.ir.dim

@@ -124,9 +124,8 @@ def _norm(first: Any, block: Any) -> Any:
     if hasattr(block, "avg_num_neighbors_norm"):
         kind_of(block.avg_num_neighbors_norm, "nequip", "AvgNumNeighborsNorm")
         return first.avg_num_neighbors_norm.norm_const
-    raise Refusal(
-        f"{block.label} has no avg_num_neighbors_norm; expected a model built by a newer NequIP, such as 0.19"
-    )
+    # A package carries the code of the version that made it.
+    return block.scatter_norm_factor or 1.0
 
 
 def _envelope(owner: Any) -> Polynomial:

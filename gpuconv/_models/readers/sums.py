@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..._potential.layers import Bias, Linear, Link, Reals, Segment, Segments
+from ..._potential.layers import Bias, Linear, Link, Reals, Segments
+from ...kernels.form.operand import Segment
 
 
 class Piece(NamedTuple):

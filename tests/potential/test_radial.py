@@ -1,0 +1,67 @@
+"""Radial functions keep the promises that tables rely on. tests/models compares their values with real models'."""
+
+from dataclasses import replace
+from itertools import product
+
+import numpy as np
+import pytest
+
+from gpuconv._potential import meaning, radial
+
+from . import models
+
+
+def functions(model):
+    return {layer.name: layer.radial for layer in model.layers if hasattr(layer, "radial")}
+
+
+CONTRACTED = functions(models.contracted())
+PLAIN, ONE = CONTRACTED["convolution 0"], np.full((1, 1), models.CUTOFF)
+FUNCTIONS = CONTRACTED | {
+    "xplor": functions(models.gated())["convolution 0"],
+    "symmetric": replace(PLAIN, cutoffs=ONE),
+    "relative": replace(PLAIN, transform=radial.Relative()),
+    "soft": replace(PLAIN, transform=radial.Soft(PLAIN.transform.radii, 4.0)),
+    "gaussian": replace(PLAIN, transform=None, basis=radial.Gaussian(np.linspace(0, 4, 6), 0.8)),
+}
+PAIRS = list(product(range(3), repeat=2))
+every_function = pytest.mark.parametrize("function", FUNCTIONS.values(), ids=FUNCTIONS)
+
+
+@every_function
+def test_features_tend_to_their_value_at_zero(function):
+    with np.errstate(divide="raise", invalid="raise", over="raise"):
+        at_zero, *near = function.features(np.array([0, 1e-300, 1e-14]), 0, 2)
+    assert at_zero.any()
+    np.testing.assert_allclose(near, [at_zero] * 2, rtol=1e-11)
+
+
+@every_function
+def test_features_are_smooth_between_bounds_and_end_at_zero(function):
+    for pair in PAIRS:
+        bounds = function.bounds(*pair)
+        for start, end in zip((0, *bounds), bounds, strict=False):
+            points = np.polynomial.chebyshev.chebpts1(300)
+            values = function.features(start + (end - start) * (points + 1) / 2, *pair)
+            series = np.polynomial.chebyshev.chebvander(points, 299).T @ values / 150
+            assert np.abs(series[-20:]).max() < 1e-10 * np.abs(values).max()
+        assert np.abs(function.features(np.array([bounds[-1] - 1e-6]), *pair)).max() < 1e-9
+
+
+@every_function
+def test_pairs_are_of_one_kind_just_if_their_features_are_equal(function):
+    found = {pair: (function.features(np.array([0.3, 0.6]), *pair).tobytes(), function.bounds(*pair)) for pair in PAIRS}
+    for first, second in product(PAIRS, repeat=2):
+        assert (function.kind(*first) == function.kind(*second)) == (found[first] == found[second])
+
+
+def test_cutoffs_are_by_sender_and_then_receiver_and_end_at_the_reach():
+    assert (PLAIN.bounds(0, 1), PLAIN.bounds(1, 0), FUNCTIONS["xplor"].bounds(0, 1)) == ((3.2,), (3.6,), (3.4, 4.0))
+    assert replace(FUNCTIONS["xplor"], reach=3.0).bounds(0, 1) == (3.0,)
+    values = meaning.radial(PLAIN, np.full(2, 3.4), np.array([0, 1]), np.array([1, 0]))
+    assert not values[0].any() and values[1].all()
+
+
+def test_repulsion_tends_to_coulombs_law():
+    value = meaning.radial(CONTRACTED["repulsion"], np.array([1e-7]), np.array([0]), np.array([2]))
+    assert value.item() == pytest.approx(7.2 * 8 * 14 / 1e-7, rel=1e-4)
