@@ -1,4 +1,4 @@
-"""The command line: `gpuconv bench`, `gpuconv explain`, `gpuconv check` and `gpuconv tune`."""
+"""The command line: `gpuconv bench`, `gpuconv explain`, `gpuconv check`, `gpuconv tune` and `gpuconv convert`."""
 
 from __future__ import annotations
 
@@ -6,10 +6,16 @@ import os
 import sys
 from collections.abc import Sequence
 
-from . import bench, check, explain, tune
+from . import bench, check, convert, explain, tune
 from .parser import make_parser
 
-_COMMANDS = {"bench": bench.command, "explain": explain.command, "check": check.command, "tune": tune.command}
+_COMMANDS = {
+    "bench": bench.command,
+    "explain": explain.command,
+    "check": check.command,
+    "tune": tune.command,
+    "convert": convert.command,
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -20,7 +20,7 @@ CUTOFF = 6.0
 def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="gpuconv", description="Fused convolutions for equivariant graph networks.")
     parser.add_argument("--version", action="version", version=__version__)
-    commands = parser.add_subparsers(dest="command", required=True, metavar="{bench,explain,check,tune}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="{bench,explain,check,tune,convert}")
     names = ", ".join(problems.table())
 
     bench = commands.add_parser("bench", help="time a convolution beside its floor and the installed peers")
@@ -74,4 +74,16 @@ def make_parser() -> argparse.ArgumentParser:
     add("--atoms", type=int, help=f"atoms of silicon (default: {DEFAULT_ATOMS}, or {CUDA_ATOMS} on cuda)")
     add("--seconds", type=float, default=2.0, help="time spent timing each schedule (default: 2)")
     add("--reset", action="store_true", help="remove the device's stored tuning, and time nothing")
+
+    convert = commands.add_parser(
+        "convert",
+        help="write a SevenNet, MACE or NequIP model as a Potential's file, which runs without torch",
+        description="Converts a model, checks the result against it, and writes a Potential's file. It needs the "
+        "model's own package. A checkpoint is a pickle, which runs code when it is opened: convert only those that "
+        "you trust. The file that is written holds only data.",
+    )
+    add = convert.add_argument
+    add("model", metavar="MODEL", help="a checkpoint's path, or a name like 7net-0")
+    add("out", metavar="OUT", help="the file to write, such as model.safetensors; an old one is replaced")
+    add("--head", metavar="NAME", help="MACE's head or SevenNet's modality, where there are several")
     return parser
