@@ -98,11 +98,11 @@ class Calculator(_Base):  # type: ignore[misc]
             )
         if changes := [] if atoms is None else self.check_state(atoms):
             self.reset()
-        if name not in self.results:
+        if name not in self.results and not (name == "stress" and "forces" in self.results):
             if not allow_calculation:
                 return None
             self.calculate(atoms, [name], changes)
-        if (result := self.results.get(name)) is None:
+        if (result := self.results.get(name)) is None and allow_calculation:
             raise calculator.PropertyNotImplementedError(f"the cell has no volume; expected three vectors for {name}")
         return result.copy() if isinstance(result, np.ndarray) else result
 
