@@ -15,6 +15,7 @@ import numpy as np
 
 from .._radial.fitting import Fit
 from .._radial.layout import laid_out, power_of_two, table_pitch
+from ..interop.numpy import host_device
 from ..kernels.form.form import Form, Segment
 from ..kernels.program.program import GEOMETRY, ONE, Program, Step
 from . import forms, layers, tables
@@ -55,8 +56,10 @@ def lower(model: Model, species: Sequence[int], pairs: Sequence[tuple[int, int]]
     references = np.zeros(len(species)) + (0 if energy.bias is None else energy.bias[:, 0])
     widths = {name: forms.width(segments) for name, segments in lowering.segments.items()}
     program = Program(tuple(lowering.steps), widths, lowering.places, name, dtype)
+    constants = host_device().empty((sum(map(len, lowering.constants)),), dtype)  # Aligned, and on huge pages.
+    np.concatenate(lowering.constants, out=constants)
     return Lowered(
-        program, np.concatenate(lowering.constants), references, hashlib.sha256(repr(program).encode()).hexdigest()
+        program, constants, references, hashlib.sha256(repr(program).encode()).hexdigest()
     )
 
 

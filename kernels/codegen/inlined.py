@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Protocol
 
 from ..form.form import Operand
@@ -20,8 +21,5 @@ class Inlined(Protocol):
     def work(self) -> int:
         """As in a Kernel, for one edge."""
 
-    def value(self, code: Builder, position: Expr, segment: int, component: int) -> Name:
-        """The channels of STEP, for the edge at a position."""
-
-    def slope(self, code: Builder, position: Expr, segment: int, component: int, source: int) -> Name:
-        """Their derivative by one of the scalars."""
+    def values(self, code: Builder, position: Expr, segment: int, component: int, sources: Sequence[int | None]) -> list[Name]:
+        """For the channels of STEP and the edge at a position: the derivative by each scalar, or for None the value."""

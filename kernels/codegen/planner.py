@@ -19,6 +19,7 @@ from ..tuning import Tuning
 from . import copies
 from .buffers import Buffers
 from .definitions import Definitions
+from .paths.chunks import Chunks
 from .paths.long_rows import add_pieces, clear_pieces
 from .paths.loops import paths_kernel
 from .paths.packing import finish, finish_edges, prepare
@@ -148,7 +149,8 @@ class _Planner:
         if short := [(p.direct, p.array, p.operand.width) for p in _by(EDGE, inputs) if p.copied]:
             tile.append(copies.copy_short_rows("pack_edge", domain, short))
         if schedule.groups:
-            tile += [clear_pieces(schedule, outputs), paths_kernel(operands), add_pieces(schedule, outputs)]
+            buffers.note([(chunks := Chunks(operands, tag)).buffer])
+            tile += [clear_pieces(schedule, outputs), paths_kernel(operands, chunks), add_pieces(schedule, outputs)]
         of_dropped = [] if self.tuning.in_program else buffers.edge_results(form)
         tile.append(finish_edges(schedule, _by(EDGE, outputs), of_dropped))
         for definition in reversed(form.definitions):

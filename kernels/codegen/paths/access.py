@@ -14,6 +14,7 @@ from ...ir.statements import INTERLEAVED_AT_ONCE, VECTOR, Load, Store, StoreSums
 from ...ir.tiles import POSITION
 from ...schedule.passes import Group
 from ...schedule.storage import Storage
+from .chunks import ChunkRows, Chunks
 from .placement import Placed, PlacedOperands
 
 Sums = dict[int, Expr]
@@ -26,7 +27,8 @@ _SUMS_AT_ONCE = 16
 class GroupMemory:
     """The first store to a segment writes all of it and later ones add, so outputs need no zero-fill."""
 
-    def __init__(self, operands: PlacedOperands, group: Group, copies: Mapping[Slot | str, int]) -> None:
+    def __init__(self, operands: PlacedOperands, group: Group, copies: Mapping[Slot | str, int], rows: ChunkRows) -> None:
+        self.rows = rows
         self.schedule, self.operands, self.group, self._copies = operands.schedule, operands, group, copies
         self._written: set[Slot | str] = set()
         self._position = ROW if self.schedule.owner == EDGE else POSITION
@@ -44,8 +46,8 @@ class GroupMemory:
         return code.pointer(storage.name, at)
 
     def load(self, code: Builder, slot: Slot, component: int) -> Name:
-        if inlined := self.operands.inlined.get(slot.operand):
-            return inlined.value(code, self._position, slot.segment, component)
+        if slot.operand in self.operands.inlined:
+            return self._inlined(code, slot, component, None)
         placed, warps = self.operands.inputs[slot.operand], self.schedule.tuning.warps
         if placed.operand.broadcast:
             return self._broadcast(code, placed, placed.operand.offsets[slot.segment] + component)
@@ -63,6 +65,11 @@ class GroupMemory:
             code.statements.append(Load(self.pointer(code, placed.direct, place.step), lane, values, once=once))
         return code.values[slot, component]
 
+    def _inlined(self, code: Builder, slot: Slot, component: int, source: int | None) -> Name:
+        if staged := self.rows.staged(code, slot, component, source):
+            return staged
+        return self.operands.inlined[slot.operand].values(code, self._position, slot.segment, component, [source])[0]
+
     def _broadcast(self, code: Builder, placed: Placed, offset: int) -> Name:
         name, length = placed.operand.name, VECTOR if self.schedule.tuning.warps and placed.direct.scratch else 1
         if (name, offset) not in code.values:
@@ -77,7 +84,7 @@ class GroupMemory:
         if inlined := self.operands.inlined.get(slot.operand):
             totals = self._by_sources.setdefault(slot.operand, {})
             for (component, value), source in product(sums.items(), range(inlined.by_sources.width)):
-                slope = inlined.slope(code, self._position, slot.segment, component, source)
+                slope = self._inlined(code, slot, component, source)
                 totals[source] = code.add_product(totals.get(source), [slope, value])
             return
         placed = self.operands.partials[slot.operand]
@@ -96,14 +103,21 @@ class GroupMemory:
             self.store_broadcast(code, *self._by_sources.popitem())
 
     def store_broadcast(self, code: Builder, operand: str, sums: Sums) -> None:
+        if self.rows.holds(operand):
+            self.rows.add(code, operand, sums)
+        else:
+            self.sum_lanes(code, operand, sums, self.schedule.columns(self.group) < self.group.steps)
+
+    def sum_lanes(self, code: Builder, operand: str, sums: Sums, each_step: bool) -> None:
+        """`each_step` says that one thread does this for each STEP, and so adds to what the one before has left."""
         placed = self.operands.partials[operand]
         width = placed.operand.width
         start = placed.direct.places[0][self._copies[operand]].offset
-        steps_share_a_copy = self.schedule.columns(self.group) < self.group.steps
-        pointer = self.pointer(code, _written(placed), 0 if steps_share_a_copy else width)
+        own_copies = self.schedule.columns(self.group) == self.group.steps
+        pointer = self.pointer(code, _written(placed), width if own_copies else 0)
         first = not placed.zeroed and operand not in self._written
         self._written.add(operand)
-        add = op("lt", 0, STEP) if first and steps_share_a_copy else int(not first)
+        add = op("lt", 0, STEP) if first and each_step else int(not first)
         window = min(self.group.lanes, _SUMS_AT_ONCE)
         for offset in range(0, width, window) if first else range(min(sums), max(sums) + 1, window):
             columns = range(offset, min(offset + window, width if first else max(sums) + 1))
@@ -116,12 +130,12 @@ def _written(placed: Placed) -> Storage:
     return placed.direct if placed.local else placed.target
 
 
-def memories(operands: PlacedOperands) -> list[GroupMemory]:
+def memories(operands: PlacedOperands, chunks: Chunks) -> list[GroupMemory]:
     """One for each group, each with its own copy of every output that groups share."""
     taken: Counter[Slot | str] = Counter()
     result, schedule = [], operands.schedule
-    for group in schedule.groups:
-        result.append(GroupMemory(operands, group, taken.copy()))
+    for group, rows in zip(schedule.groups, chunks.rows, strict=True):
+        result.append(GroupMemory(operands, group, taken.copy(), rows))
         taken.update(group.slots)
         taken.update({slot.operand: schedule.columns(group) for slot in group.slots})
     return result

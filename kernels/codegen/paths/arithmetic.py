@@ -44,20 +44,27 @@ class PassBuilder:
             self._horner(subpath, len(subpath.path.slots) - 1, subpath.path.coefficients, [], False)
             for slot in dict.fromkeys(subpath.path.slots):
                 remaining[slot] -= 1
-                if not remaining[slot] and slot in self._edge_sums and not form[slot.operand].broadcast:
+                if remaining[slot] or slot not in self._edge_sums:
+                    continue
+                if not form[slot.operand].broadcast:
                     self._memory.store(self.each, slot, self._edge_sums.pop(slot))
-        rows: dict[str, Sums] = {}
-        for slot, sums in self._edge_sums.items():
-            offset = form[slot.operand].offsets[slot.segment]
-            rows.setdefault(slot.operand, {}).update({offset + at: value for at, value in sums.items()})
-        for operand, sums in rows.items():
-            self._memory.store_broadcast(self.each, operand, sums)
+                elif self._memory.rows.holds(slot.operand):
+                    self._store_broadcast([slot])
+        self._store_broadcast(list(self._edge_sums))
         self._memory.flush(self.each)
         for (slot, component), name in self._carried.items():
             self._add(self.after, self._node_sums, slot, component, [name])
         for slot, sums in self._node_sums.items():
             self._memory.store(self.after, slot, sums)
         return self
+
+    def _store_broadcast(self, slots: Sequence[Slot]) -> None:
+        rows: dict[str, Sums] = {}
+        for slot in slots:
+            offset, sums = self._form[slot.operand].offsets[slot.segment], self._edge_sums.pop(slot)
+            rows.setdefault(slot.operand, {}).update({offset + at: value for at, value in sums.items()})
+        for operand, sums in rows.items():
+            self._memory.store_broadcast(self.each, operand, sums)
 
     def _horner(
         self, subpath: Subpath, level: int, coefficients: Sequence[Coefficient], outer: list[Expr], needed: bool

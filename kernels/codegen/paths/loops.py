@@ -6,9 +6,10 @@ from collections.abc import Sequence
 
 from ...form.csr import lookup_name
 from ...form.form import EDGE
+from ...ir.builder import Builder
 from ...ir.expressions import Expr, Lookup, Name, op
 from ...ir.kernel import COLUMN, COLUMN_END, ROW, STEP, TASK, Kernel, Team
-from ...ir.statements import For, If, Let, Rematerialize, Set, Statement
+from ...ir.statements import For, If, Lanes, Let, Rematerialize, Set, Statement
 from ...ir.tasks import grid_stride_over_pieces, tile_tasks
 from ...ir.tiles import BEGIN, END, POSITION, TILE, TILE_BEGIN, on_piece, on_row
 from ...schedule.passes import Group, Pass, Schedule, slots_of
@@ -16,17 +17,17 @@ from ..lanes import in_columns, on_lanes
 from . import prefetch
 from .access import GroupMemory, memories
 from .arithmetic import PassBuilder
+from .chunks import FIRST, LAST, Chunks
 from .long_rows import choose_targets
 from .packing import move, steps_with_tail
 from .placement import PlacedOperands
 
-FIRST, LAST = Name("first"), Name("last")
 
 
-def paths_kernel(operands: PlacedOperands) -> Kernel:
+def paths_kernel(operands: PlacedOperands, chunks: Chunks) -> Kernel:
     schedule, partials = operands.schedule, list(operands.partials.values())
     edge_loop = schedule.owner != EDGE
-    body = _on_warps(schedule, operands) if schedule.tuning.warps else _on_cores(schedule, operands)
+    body = (_on_warps if schedule.tuning.warps else _on_cores)(schedule, operands, chunks)
     if edge_loop and schedule.tuning.in_program:
         body = on_row(schedule.owner, body)
     elif edge_loop:
@@ -58,11 +59,11 @@ def _varying(schedule: Schedule, subpaths: Pass) -> list[str]:
     return sorted({schedule.form[slot.operand].index for slot in slots_of(subpaths)} - {schedule.owner})
 
 
-def _on_warps(schedule: Schedule, operands: PlacedOperands) -> list[Statement]:
+def _on_warps(schedule: Schedule, operands: PlacedOperands, chunks: Chunks) -> list[Statement]:
     """A warp owns one step of one group, and hides latency by loading early."""
     body = []
     column = 0
-    for group, memory in zip(schedule.groups, memories(operands), strict=True):
+    for group, memory in zip(schedule.groups, memories(operands, chunks), strict=True):
         passes = [_warp_pass(memory, subpaths) for subpaths in group.passes]
         body.append(in_columns(column, group.steps, [Let(STEP, COLUMN - column), *passes]))
         column += group.steps
@@ -94,9 +95,9 @@ def _warp_pass(memory: GroupMemory, subpaths: Pass) -> Statement:
     return on_lanes(group.channels, group.lanes, [Rematerialize(), *before, loop, *builder.after.statements])
 
 
-def _on_cores(schedule: Schedule, operands: PlacedOperands) -> list[Statement]:
+def _on_cores(schedule: Schedule, operands: PlacedOperands, chunks: Chunks) -> list[Statement]:
     """A thread owns whole groups, and takes all of them through one chunk of edges at a time."""
-    members = list(zip(schedule.groups, memories(operands), strict=True))
+    members = list(zip(schedule.groups, memories(operands, chunks), strict=True))
     builders = [[PassBuilder(memory).build(subpaths) for subpaths in group.passes] for group, memory in members]
     # Prefetches are shared out among the full steps, by their number of statements.
     steps = [max(1, group.channels // group.lanes) for group in schedule.groups]
@@ -107,7 +108,9 @@ def _on_cores(schedule: Schedule, operands: PlacedOperands) -> list[Statement]:
     rows = prefetch.WholeRows(operands, Name("all_columns") if operands.scatters else 1)
     chunk: list[Statement] = [Let(LAST, op("min", FIRST + Name("chunk"), END)), *rows.start(FIRST)]
     for column, (group, memory) in enumerate(members):
-        passes, plain_passes = [], []
+        staging = memory.rows.staging().statements
+        passes: list[list[Statement]] = [[For(POSITION, FIRST, LAST, staging, nonempty=True)]] if staging else []
+        plain_passes = list(passes)
         for subpaths, builder in zip(group.passes, builders[column], strict=True):
             pointers, prefetches, moves = rows.advance(len(builder.each.statements) / work)
             # Branches come first: LLVM would sink arithmetic past one, and run out of registers.
@@ -120,17 +123,26 @@ def _on_cores(schedule: Schedule, operands: PlacedOperands) -> list[Statement]:
             arithmetic = prefetch.interleave(builder.each.statements, prefetches)
             passes.append(_pass(builder, [*each, *rows_here, *arithmetic]))
             plain_passes.append(_pass(builder, [*rows_here, *builder.each.statements]))
-        chunk.append(in_columns(column, 1, steps_with_tail(schedule, group.channels, passes, plain_passes)))
+        steps_of_group = steps_with_tail(schedule, group.channels, passes, plain_passes)
+        chunk.append(in_columns(column, 1, _with_held_sums(memory, steps_of_group)))
 
-    longest = schedule.tuning.chunk if rows.streams else schedule.tuning.long_chunk
     local_moves = [_local_moves(schedule, operands, group) for group in schedule.groups]
     return [
         *(in_columns(column, 1, moves_in) for column, (moves_in, _) in enumerate(local_moves)),
         Let(Name("all_columns"), op("select", some_columns, 0, 1)),
-        Let(Name("chunk"), _even_chunk(END - BEGIN, longest)),
+        Let(Name("chunk"), _even_chunk(END - BEGIN, chunks.longest)),
         For(FIRST, BEGIN, END, chunk, step=Name("chunk")),
         *(in_columns(column, 1, moves_out) for column, (_, moves_out) in enumerate(local_moves)),
     ]
+
+
+def _with_held_sums(memory: GroupMemory, steps: list[Statement]) -> list[Statement]:
+    for operand, sums in memory.rows.held(code := Builder("f")).items():
+        memory.sum_lanes(code, operand, sums, False)
+    if not code.statements:
+        return steps
+    first, last = (For(POSITION, FIRST, LAST, one.statements, nonempty=True) for one in (memory.rows.clearing(), code))
+    return [Lanes(memory.group.lanes, None, [first]), *steps, Lanes(memory.group.lanes, None, [last])]
 
 
 def _pass(builder: PassBuilder, each: Sequence[Statement]) -> list[Statement]:

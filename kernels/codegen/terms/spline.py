@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 from ...form.form import EDGE, Operand, Segment
 from ...form.terms import TYPES, Definition, Knots, Span, basis_polynomials
@@ -71,29 +72,26 @@ class _Table:
         self.by_sources = Operand(self._name, EDGE, (Segment(1, len(self.scalars)),), broadcast=True)
         self.work = 2 * self._width
 
-    def value(self, code: Builder, position: Expr, segment: int, component: int) -> Name:
-        return self._combination(code, position, self._places[segment][0], component, 0)
+    def values(self, code: Builder, position: Expr, segment: int, component: int, sources: Sequence[int | None]) -> list[Name]:
+        numbers = [0 if source is None else 1 + source for source in sources]
+        return self._combinations(code, position, self._places[segment][0], component, numbers)
 
-    def slope(self, code: Builder, position: Expr, segment: int, component: int, source: int) -> Name:
-        return self._combination(code, position, self._places[segment][0], component, 1 + source)
-
-    def _combination(self, code: Builder, position: Expr, place: Place, component: int, number: int) -> Name:
-        """The table's rows, times set `number` of the basis row's factors."""
+    def _combinations(self, code: Builder, position: Expr, place: Place, component: int, numbers: Sequence[int]) -> list[Name]:
+        """The table's rows, times each of those sets of the basis row's factors. A row is done with before the next."""
         table, count = self._terms[0].spans[TABLE], self._knots.degree + 1
         at = self.basis.row(position, position=position)
         first = code.integer(Lookup(self.basis.name, op("add", at, self._first_row_at), real=True))
         pointer = code.pointer(table.operand, STEP * place.step + first * table.channel_stride)
-        factors = code.load(code.pointer(self.basis.name, at), 0, range(number * count, (number + 1) * count))
-        total = None
-        for n, factor in enumerate(factors):
+        sets = [code.load(code.pointer(self.basis.name, at), 0, range(n * count, (n + 1) * count)) for n in numbers]
+        totals: list[Any] = [None] * len(numbers)
+        for n in range(count):
             row = code.load(pointer, place.lane, [place.at(component) + n * table.channel_stride])
-            total = code.add_product(total, [factor, *row])
-        assert isinstance(total, Name)
-        return total
+            totals = [code.add_product(total, [factors[n], *row]) for total, factors in zip(totals, sets, strict=True)]
+        return totals
 
     def stored_value(self, target: Storage, add: bool) -> Subkernel:
         code = Builder("t")
-        result = self._combination(code, TASK_ROW, self._flat, 0, 0)
+        (result,) = self._combinations(code, TASK_ROW, self._flat, 0, [0])
         code.statements.append(Store(self._pointer(code, target, self._lanes), 1, ((0, result),), add))
         return Subkernel(1, [each_row(each_step(self._width, self._lanes, code.statements))], 3 * self._width)
 
@@ -103,7 +101,7 @@ class _Table:
         totals = [outer.accumulator(f"total{n}") for n in range(len(self.scalars))]
         (factor,) = code.load(self._pointer(code, self._scope.partials[self._name], self._lanes), 1, [0])
         for n, total in enumerate(totals):
-            code.increase(total, [self._combination(code, TASK_ROW, self._flat, 0, 1 + n), factor])
+            code.increase(total, [*self._combinations(code, TASK_ROW, self._flat, 0, [1 + n]), factor])
         outer.statements.append(each_step(self._width, self._lanes, code.statements))
         pointer = self._pointer(outer, target)
         outer.statements += [StoreSums(pointer, n, (total,), 0) for n, total in enumerate(totals)]
