@@ -97,7 +97,7 @@ def scale(segments: Segments) -> Form:
 
 
 def contraction(inputs: Segments, outputs: Segments, monomials: Sequence[tuple[tuple[int, int], ...]]) -> Form:
-    """Each monomial is the (segment, component) of z and then of each factor. w has a coefficient for each."""
+    """Each monomial is the (segment, component) of z and then of each factor. w has a row of `table_pitch` for each."""
     tables: dict[tuple[int, ...], list[Coefficient]] = {}
     for number, places in enumerate(monomials):
         segments, components = zip(*places, strict=True)
@@ -106,7 +106,8 @@ def contraction(inputs: Segments, outputs: Segments, monomials: Sequence[tuple[t
         Path((Slot("z", output), *(Slot("x", factor) for factor in factors), Slot("w", 0)), tuple(table))
         for (output, *factors), table in tables.items()
     )
-    weights = features("w", (Segment(outputs[0].channels, len(monomials)),), SPECIES)
+    channels = outputs[0].channels
+    weights = replace(features("w", (Segment(channels, len(monomials)),), SPECIES), gap=table_pitch(channels) - channels)
     return Form((features("x", inputs), weights, features("z", outputs)), paths, FORWARD)
 
 

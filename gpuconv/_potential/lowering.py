@@ -140,7 +140,7 @@ class _Lowering:
         matrix = np.zeros((len(keys), weights.shape[1]))
         np.add.at(matrix, (merged.ravel(), rows[:, 2]), layer.coefficients[kept])
         monomials = [((numbers.index(z), c), *(places[n] for n in rest if n >= 0)) for z, c, *rest in keys.tolist()]
-        reads = {"x": x, "w": self._constant(matrix @ weights, by_species=True)}
+        reads = {"x": x, "w": self._constant(_padded(matrix @ weights), by_species=True)}
         return self._step(wanted, reads, forms.contraction, self.segments[x], tuple(wanted.values()), monomials)
 
     def edgesum(self, layer: EdgeSum, wanted: Mapping[int, Segment]) -> Value:

@@ -36,10 +36,12 @@ class Operand:
     segments: tuple[Segment, ...]
     interleaved: bool = True
     broadcast: bool = False
+    gap: int = 0
+    """Unused numbers after each component's channels, which spread a Program's constants over the cache's sets."""
 
     @lazy
     def offsets(self) -> tuple[int, ...]:
-        return tuple(accumulate((s.channels * s.components for s in self.segments), initial=0))
+        return tuple(accumulate(((s.channels + self.gap) * s.components for s in self.segments), initial=0))
 
     @property
     def width(self) -> int:

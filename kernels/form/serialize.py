@@ -43,6 +43,7 @@ def decode(text: str) -> Any:
 
 
 def form_to_json(form: Form) -> dict[str, Any]:
+    assert not any(operand.gap for operand in form.operands), "only a Program has gaps, and none is stored"
     # The terms of a derivative repeat their path's coefficients, so each table is written once.
     tables: dict[tuple[Coefficient, ...], int] = {}
     paths = [[path.slots, tables.setdefault(path.coefficients, len(tables)), path.label] for path in form.paths]

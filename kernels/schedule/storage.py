@@ -81,7 +81,7 @@ def given(name: str, operand: Operand, tuning: Tuning) -> Storage:
     """The caller's layout."""
     places = []
     for offset, (channels, components) in zip(operand.offsets, lane_segments(operand), strict=False):
-        lane, component = (components, 1) if operand.interleaved else (1, channels)
+        lane, component = (components, 1) if operand.interleaved else (1, channels + operand.gap)
         places.append((Place(offset, lane * tuning.lanes(channels), lane, component),))
     return Storage(name, operand.index, operand.width, tuple(places))
 
