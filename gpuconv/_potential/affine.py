@@ -29,6 +29,10 @@ class Affine(NamedTuple):
         ((source, matrix),) = self.matrices.items()
         return source if matrix is None else None
 
+    @property
+    def is_zero(self) -> bool:
+        return not self.matrices and self.bias is None
+
     def matrix(self, source: Source) -> Reals:
         matrix = self.matrices[source]
         return np.eye(self.segment.channels)[None] if matrix is None else matrix

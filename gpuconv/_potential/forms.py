@@ -107,7 +107,9 @@ def contraction(inputs: Segments, outputs: Segments, monomials: Sequence[tuple[t
         for (output, *factors), table in tables.items()
     )
     channels = outputs[0].channels
-    weights = replace(features("w", (Segment(channels, len(monomials)),), SPECIES), gap=table_pitch(channels) - channels)
+    weights = replace(
+        features("w", (Segment(channels, len(monomials)),), SPECIES), gap=table_pitch(channels) - channels
+    )
     return Form((features("x", inputs), weights, features("z", outputs)), paths, FORWARD)
 
 
@@ -123,8 +125,14 @@ class Edges(NamedTuple):
     """Whether the harmonic of degree 0 is one over the length, and not 1."""
 
 
-def convolution(inputs: Segments, outputs: Segments, couplings: Sequence[tuple[int | None, int]], edges: Edges) -> Form:
-    """Each segment of z is from a segment of x, or from none, and the harmonics of one degree."""
+class Coupled(NamedTuple):
+    """One segment of a convolution's z is from a segment of x, or from none, and the harmonics of one degree."""
+
+    source: int | None
+    degree: int
+
+
+def convolution(inputs: Segments, outputs: Segments, couplings: Sequence[Coupled], edges: Edges) -> Form:
     degrees = sorted({degree for _, degree in couplings if degree or edges.singular})
     y = Operand("y", EDGE, tuple(Segment(1, 2 * degree + 1) for degree in degrees), broadcast=True)
     w = features("w", tuple(Segment(channels, 1) for channels, _ in outputs))

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import hashlib
 import pickle
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Sequence
 from functools import partial
 from itertools import pairwise
 
@@ -55,7 +55,13 @@ def _pickled_fit(radial: RadialFunction, sender: int, receiver: int, dtype: str)
     for begin, end in pairwise([*ends, cutoff]):
         bounds = begin, *(kink for kink in kinks if begin < kink < end), end
         curve = Curve(lambda lengths: radial.features(lengths, sender, receiver) * sizes, bounds, "a radial function")
-        parts += fitting.fit([curve], tolerance, (degree,))
+        try:
+            parts += fitting.fit([curve], tolerance, (degree,))
+        except ValueError as error:
+            raise ValueError(
+                f"a radial function of the model cannot be tabulated in {dtype} from {begin:g} to {end:g} Å; expected "
+                "it to be finite and smooth: gpuconv.accelerate runs a model with no tables"
+            ) from error
     bounds = (0.0, *(length for part in parts for length in part.knots.bounds[1:]))
     knots = Knots(degree, bounds, tuple(count for part in parts for count in part.knots.intervals))
     return pickle.dumps(Fit(knots, np.concatenate([part.coefficients for part in parts]) / sizes, tolerance, tolerance))
@@ -82,12 +88,3 @@ def _normalized(knots: Knots, coefficients: Reals) -> list[Reals]:
     sections = np.split(coefficients, np.cumsum([count + knots.degree for count in knots.intervals])[:-1])
     both = (rows for section in sections for rows in (section, np.diff(section, axis=0)))
     return [rows / (np.linalg.norm(rows, axis=1).max() or 1.0) for rows in both]
-
-
-def numbered(keys: Mapping[int, Hashable]) -> tuple[dict[int, int], list[int]]:
-    """The number of each type's key among the distinct keys, and a type that has each."""
-    firsts: dict[Hashable, int] = {}
-    for kind, key in keys.items():
-        firsts.setdefault(key, kind)
-    numbers = {key: number for number, key in enumerate(firsts)}
-    return {kind: numbers[key] for kind, key in keys.items()}, list(firsts.values())

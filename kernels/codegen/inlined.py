@@ -21,5 +21,7 @@ class Inlined(Protocol):
     def work(self) -> int:
         """As in a Kernel, for one edge."""
 
-    def values(self, code: Builder, position: Expr, segment: int, component: int, sources: Sequence[int | None]) -> list[Name]:
+    def values(
+        self, code: Builder, position: Expr, segment: int, component: int, sources: Sequence[int | None]
+    ) -> list[Name]:
         """For the channels of STEP and the edge at a position: the derivative by each scalar, or for None the value."""

@@ -24,7 +24,7 @@ from .paths.long_rows import add_pieces, clear_pieces
 from .paths.loops import paths_kernel
 from .paths.packing import finish, finish_edges, prepare
 from .paths.placement import Placed, place
-from .rowwise import Domain, StoredSpan
+from .rowwise import Domain, StoredSpan, merged
 from .terms.base import Scope
 from .terms.mix import longest_tile
 from .terms.spread import addition
@@ -158,7 +158,7 @@ class _Planner:
         tile += definitions.assign("sum_rows", scope, sums if owner == EDGE else [])
         tile.append(buffers.deliver_tile(domain, form, partials))
         self.add(scope.setup)
-        self.work.append(EachTile(self._launches(tile)))
+        self.work.append(EachTile(self._launches(merged(filter(None, tile)) if self.tuning.warps else tile)))
         self.add([finish(schedule, index, _by(index, outputs)) for index in indices])
         self.add(definitions.assign("sum_rows", replace(scope, domain=by_owner), [] if owner == EDGE else sums))
 

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 from typing import ClassVar, NamedTuple
 
 from ..form.csr import lookup_name
@@ -12,7 +12,7 @@ from ..form.terms import Span
 from ..ir.builder import Builder
 from ..ir.expressions import Expr, Lookup, Name, ceil_div, op
 from ..ir.kernel import COLUMN, TASK, WARP, Kernel, Team, count_of, expected_rows
-from ..ir.statements import For, If, Let, Rematerialize, Statement, Store
+from ..ir.statements import For, If, Lanes, Let, Rematerialize, Statement, Store
 from ..ir.tiles import PADDED_TILE, PIECE_LENGTH, WORK_BEGIN, WORK_END, work_range
 from ..schedule.storage import Storage
 from ..tuning import Tuning
@@ -61,6 +61,17 @@ class Tasks(NamedTuple):
 
 def each_row(statement: Statement) -> Statement:
     return For(TASK_ROW, LOW, HIGH, [statement])
+
+
+def merged(kernels: Iterable[Kernel]) -> list[Kernel]:
+    """Saves a GPU launches: neighbouring kernels of one tile become one, if each gives a thread the same rows alone."""
+    result: list[Kernel] = []
+    for kernel in kernels:
+        if kernel.row_alone and result and (first := result[-1]).row_alone and first.index == kernel.index:
+            body = [Lanes(1, None, one.body) for one in (result.pop(), kernel)]
+            kernel = replace(first, name=f"{first.name}_{kernel.name}", body=body, work=first.work + kernel.work)
+        result.append(kernel)
+    return result
 
 
 def add_to_slice(code: Builder, target: StoredSpan, at: Expr, values: Sequence[tuple[int, Expr]], width: int) -> None:
@@ -135,7 +146,8 @@ class Domain:
         count, shared = (tasks.domain or self).share(tasks, loops)
         body = [*(work_range(self.owner) if self.index == EDGE else ()), *shared]
         work = sum(one.work for one in subkernels)
-        return Kernel(name, self._counted, columns, body, work, task_count=count, team=tasks.team)
+        alone = tasks == Tasks(1, team=Team(1)) and columns == 1
+        return Kernel(name, self._counted, columns, body, work, task_count=count, team=tasks.team, row_alone=alone)
 
     def share(self, tasks: Tasks, loops: Sequence[Statement]) -> tuple[Expr, list[Statement]]:
         """How many tasks there are, and the code that runs `loops` with LOW and HIGH set to the rows of one."""

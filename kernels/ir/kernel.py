@@ -97,6 +97,8 @@ class Kernel:
     """Whether it adds to private copies. Its tasks are then exactly COPIES runs, each done in order by one thread."""
     task_count: Expr | None = None
     team: Team = WARP
+    row_alone: bool = False
+    """Whether a GPU thread has whole rows, and uses nothing that such a kernel computes for another row."""
 
     @property
     def tasks(self) -> Expr:

@@ -27,7 +27,9 @@ _SUMS_AT_ONCE = 16
 class GroupMemory:
     """The first store to a segment writes all of it and later ones add, so outputs need no zero-fill."""
 
-    def __init__(self, operands: PlacedOperands, group: Group, copies: Mapping[Slot | str, int], rows: ChunkRows) -> None:
+    def __init__(
+        self, operands: PlacedOperands, group: Group, copies: Mapping[Slot | str, int], rows: ChunkRows
+    ) -> None:
         self.rows = rows
         self.schedule, self.operands, self.group, self._copies = operands.schedule, operands, group, copies
         self._written: set[Slot | str] = set()

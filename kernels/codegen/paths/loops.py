@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from ...form.csr import lookup_name
 from ...form.form import EDGE
+from ...form.terms import TYPES
 from ...ir.builder import Builder
 from ...ir.expressions import Expr, Lookup, Name, op
 from ...ir.kernel import COLUMN, COLUMN_END, ROW, STEP, TASK, Kernel, Team
@@ -21,7 +22,6 @@ from .chunks import FIRST, LAST, Chunks
 from .long_rows import choose_targets
 from .packing import move, steps_with_tail
 from .placement import PlacedOperands
-
 
 
 def paths_kernel(operands: PlacedOperands, chunks: Chunks) -> Kernel:
@@ -77,6 +77,12 @@ def _warp_pass(memory: GroupMemory, subpaths: Pass) -> Statement:
         upcoming = Name(f"next_{index}")
         before.append(Let(upcoming, op("int32", prefetch.row_at(schedule, index, BEGIN)), mutable=True))
         each += [Let(Name(index), upcoming), Set(upcoming, prefetch.row_at(schedule, index, POSITION, 1))]
+    near, upcoming = Name("near"), Name("next_near")
+    if skips := schedule.tuning.in_program and schedule.owner != EDGE:
+        # A Program's edges include its neighbour list's skin, whose type is -1. What is stored for them is never used.
+        before.append(Let(upcoming, op("int32", Lookup(TYPES, prefetch.row_at(schedule, EDGE, BEGIN))), mutable=True))
+        each += [Let(near, upcoming), Set(upcoming, Lookup(TYPES, prefetch.row_at(schedule, EDGE, POSITION, 1)))]
+    indices = len(each)
     ahead: Sequence[Statement] = []
     if schedule.owner != EDGE:
         # Per-edge operands come from DRAM, so their loads lead the loop.
@@ -91,7 +97,8 @@ def _warp_pass(memory: GroupMemory, subpaths: Pass) -> Statement:
             ahead = prefetch.same_columns(memory, subpaths).statements
     each += ahead[:1]
     builder.build(subpaths)
-    loop = For(POSITION, BEGIN, END, [*each, *ahead[1:]])
+    arithmetic = [*each[indices:], *ahead[1:]]
+    loop = For(POSITION, BEGIN, END, [*each[:indices], *([If(op("le", 0, near), arithmetic)] if skips else arithmetic)])
     return on_lanes(group.channels, group.lanes, [Rematerialize(), *before, loop, *builder.after.statements])
 
 

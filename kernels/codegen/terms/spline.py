@@ -72,11 +72,15 @@ class _Table:
         self.by_sources = Operand(self._name, EDGE, (Segment(1, len(self.scalars)),), broadcast=True)
         self.work = 2 * self._width
 
-    def values(self, code: Builder, position: Expr, segment: int, component: int, sources: Sequence[int | None]) -> list[Name]:
+    def values(
+        self, code: Builder, position: Expr, segment: int, component: int, sources: Sequence[int | None]
+    ) -> list[Name]:
         numbers = [0 if source is None else 1 + source for source in sources]
         return self._combinations(code, position, self._places[segment][0], component, numbers)
 
-    def _combinations(self, code: Builder, position: Expr, place: Place, component: int, numbers: Sequence[int]) -> list[Name]:
+    def _combinations(
+        self, code: Builder, position: Expr, place: Place, component: int, numbers: Sequence[int]
+    ) -> list[Name]:
         """The table's rows, times each of those sets of the basis row's factors. A row is done with before the next."""
         table, count = self._terms[0].spans[TABLE], self._knots.degree + 1
         at = self.basis.row(position, position=position)

@@ -10,6 +10,7 @@ from ...form.terms import Spread
 from ...form.terms.spread import NARROW, WIDE
 from ...ir.builder import Builder
 from ...ir.expressions import Expr, Name, op
+from ...ir.kernel import Team
 from ...ir.statements import For, Lanes, Statement, StoreSums
 from ...schedule.storage import Storage
 from .. import copies
@@ -46,6 +47,8 @@ class SpreadGenerator(Generator[Spread]):
             name = f"{target.storage.name}_carry{next(self._carry_numbers)}"
             self.buffers.note([carry := Storage(name, EDGE, group[0].size, (), "carry")])
             return tasks, [copies.sum_by_owner(domain, target, source, term.components, carry)]
+        if domain.tuning.warps and target.span.channels == 1:
+            tasks = domain.copy_tasks(Team(1))
         return tasks, [copies.copy_span(domain, target, source, term.components, add)]
 
 
