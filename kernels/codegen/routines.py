@@ -5,6 +5,7 @@ A Program's *candidates* are its neighbour list, with a skin. Each has a row of 
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
@@ -23,7 +24,7 @@ from .lanes import each_step
 
 GEOMETRY_WIDTH = 4
 CELL_WIDTH = 11
-"""A structure's row: its cell, one over its volume, and the cutoff."""
+"""A structure's row: its cell, one over its volume, and the cutoff. With no volume, its stress is NaN."""
 TOTALS_WIDTH = 10
 """An energy and a stress."""
 
@@ -187,6 +188,7 @@ def _sum_forces(routine: Routine, tuning: Tuning) -> Kernel:
     (energy,) = _load(code, "energy", Lookup("places", _ATOM), 1)
     energy = code.compute("add", energy, *_load(code, "references", Lookup("species", _ATOM), 1))
     half = code.compute("mul", _load(code, "cells", Lookup("structures", _ATOM), CELL_WIDTH)[9], 0.5)
+    half = code.compute("if_below", half, math.inf, half, math.nan)
     stress = [code.compute("mul", virial[i][k] + virial[k][i], half) for i in range(3) for k in range(3)]
     _store(code, "energies", _ATOM, [energy])
     _store(code, "shares", _ATOM, [energy, *stress])
