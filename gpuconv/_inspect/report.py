@@ -73,13 +73,13 @@ class Report:
     __repr__ = __str__
 
     def _kernel_lines(self) -> Iterator[str]:
-        cuda = self.cuda and bool(self.kernels)
+        cuda, width = self.cuda and bool(self.kernels), max([22, *(len(kernel.name) for kernel in self.kernels)])
         yield (
-            f"{'kernel':<24}{'lines':>12}"
+            f"{'kernel':<{width + 2}}{'lines':>12}"
             + f"{'launches':>10}{'warps':>14}{'registers':>11}{'spill':>7}{'stack':>7}" * cuda
         )
         for kernel in self.kernels:
-            line = f"  {kernel.name:<22}{len(kernel.source.splitlines()):>12,}"
+            line = f"  {kernel.name:<{width}}{len(kernel.source.splitlines()):>12,}"
             if cuda:
                 used = ["?" if n is None else n for n in (kernel.registers, kernel.spill_bytes, kernel.stack_bytes)]
                 line += f"{kernel.launches:>10,}{kernel.warps:>14,}{used[0]:>11}{used[1]:>7}{used[2]:>7}"

@@ -22,11 +22,13 @@ _ALIGNED = 16
 
 Value = dict[int, Affine]
 """The segments of a layer's value that later layers need, by number."""
+_Links = dict[tuple[str, int, int], Reals]
+"""The matrix from a segment of a value to a segment of the result."""
 
 
 class Assembly:
-    def __init__(self, species: int, dtype: str) -> None:
-        self._species, self.dtype = species, dtype
+    def __init__(self, species: int, dtype: str, gpu: bool) -> None:
+        self._species, self.dtype, self._gpu = species, dtype, gpu
         self.segments: dict[str, Segments] = {}
         """Of the Program's values."""
         self.steps: list[Step] = []
@@ -57,25 +59,31 @@ class Assembly:
         return name, {number: at for at, number in enumerate(listed)}
 
     def computed(self, affines: Sequence[Affine]) -> str:
-        """A new value of these segments. It has a Step for each value that they read, beside that one's other uses."""
+        """A new value of these segments.
+
+        On a CPU, each value that they read has a Step beside its other uses, and so need not be kept. On a GPU, one
+        Step for all saves launches.
+        """
         result, outputs = f"value{len(self.segments)}", tuple(affine.segment for affine in affines)
         self.segments[result] = outputs
-        groups: dict[tuple[str, bool], dict[tuple[int, int], Reals]] = {}
+        groups: dict[tuple[str | bool, bool], _Links] = {}
         for target, affine in enumerate(affines):
             for (name, source), matrix in ((one, affine.matrix(one)) for one in affine.matrices):
-                groups.setdefault((name, len(matrix) > 1), {})[source, target] = matrix
-        for (name, _), links in groups.items():
-            transposed = {(target, source): matrix.swapaxes(1, 2) for (source, target), matrix in links.items()}
-            step = self._linear(self.segments[name], outputs, links)
-            reverse = self._linear(outputs, self.segments[name], transposed)
-            uses = [
+                groups.setdefault((self._gpu or name, len(matrix) > 1), {})[name, source, target] = matrix
+        for links in groups.values():
+            names = {name for name, _, _ in links}
+            step = self._linear(links, result)
+            if len(names) == 1:
+                transposed = {
+                    (result, target, source): matrix.swapaxes(1, 2) for (_, source, target), matrix in links.items()
+                }
+                step = replace(step, transpose=self._linear(transposed, *names))
+            uses = (
                 at
                 for at, one in enumerate(self.steps)
-                if one.result == name or (one.by_terms and name in one.reads.values())
-            ]
-            self.steps.insert(
-                max(uses) + 1, replace(step, reads={**step.reads, "x": name}, result=result, transpose=reverse)
+                if one.result in names or (one.by_terms and names & {*one.reads.values()})
             )
+            self.steps.insert(max(uses) + 1, step)
         biases = {at: affine.bias for at, affine in enumerate(affines) if affine.bias is not None}
         if biases or not groups:
             rows = [np.broadcast_to(bias, (self._species, bias.shape[1])) for bias in biases.values()]
@@ -83,14 +91,16 @@ class Assembly:
             self.steps.append(Step(forms.problem(self.dtype, forms.bias, outputs, list(biases)), reads, result, True))
         return result
 
-    def _linear(self, inputs: Segments, outputs: Segments, links: Mapping[tuple[int, int], Reals]) -> Step:
+    def _linear(self, links: _Links, result: str) -> Step:
+        operands = {name: f"x{at or ''}" for at, name in enumerate(dict.fromkeys(name for name, _, _ in links))}
         packed = np.concatenate([padded(matrix).reshape(len(matrix), -1) for matrix in links.values()], 1)
         # Rounded up, so that other sets of elements find their kernels compiled.
         types = 0 if len(packed) == 1 else power_of_two(max(len(packed), 8))
         weights = self.constant(np.pad(packed, ((0, max(0, types - len(packed))), (0, 0))))
-        return Step(
-            forms.problem(self.dtype, forms.linear, inputs, outputs, list(links), types), {"w": weights}, "", True
-        )
+        inputs = {operand: self.segments[name] for name, operand in operands.items()}
+        placed = [(operands[name], source, target) for name, source, target in links]
+        problem = forms.problem(self.dtype, forms.linear, inputs, self.segments[result], placed, types)
+        return Step(problem, {"w": weights, **{operand: name for name, operand in operands.items()}}, result, True)
 
     def step(
         self,

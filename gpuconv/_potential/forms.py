@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -55,17 +55,22 @@ def width(segments: Segments) -> int:
     return features("x", segments).width
 
 
-def linear(inputs: Segments, outputs: Segments, links: Sequence[tuple[int, int]], types: int) -> Form:
-    """w has each link's matrix in turn, with rows of `table_pitch`; and all that for each type, if there are any."""
+def linear(
+    inputs: Mapping[str, Segments], outputs: Segments, links: Sequence[tuple[str, int, int]], types: int
+) -> Form:
+    """A link is from a segment of one of `inputs`, of which the first is x.
+
+    w has each link's matrix in turn, with rows of `table_pitch`; and all that for each type, if there are any.
+    """
     terms, start = [], 0
-    for source, target in links:
-        rows, pitch = inputs[source].channels, table_pitch(outputs[target].channels)
-        spans = span("x", inputs, source), Span("w", start, rows, pitch), span("result", outputs, target)
+    for name, source, target in links:
+        rows, pitch = inputs[name][source].channels, table_pitch(outputs[target].channels)
+        spans = span(name, inputs[name], source), Span("w", start, rows, pitch), span("result", outputs, target)
         terms.append(Mix(spans, outputs[target].components, types))
         start += rows * pitch
-    return defined_result(
-        width(inputs), width(outputs), terms, Operand("w", SHARED, (Segment(start * (types or 1), 1),))
-    )
+    others = [features(name, segments) for name, segments in inputs.items() if name != "x"]
+    weights = Operand("w", SHARED, (Segment(start * (types or 1), 1),))
+    return defined_result(width(inputs["x"]), width(outputs), terms, weights, *others)
 
 
 def bias(outputs: Segments, targets: Sequence[int]) -> Form:

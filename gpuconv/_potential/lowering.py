@@ -32,9 +32,9 @@ class Lowered(NamedTuple):
     """Of the Program. Other elements may have the same one, with other constants."""
 
 
-def lower(model: Model, species: Sequence[int], pairs: Sequence[tuple[int, int]], dtype: str) -> Lowered:
+def lower(model: Model, species: Sequence[int], pairs: Sequence[tuple[int, int]], dtype: str, gpu: bool) -> Lowered:
     """The Program numbers its species as in `species`. `pairs` are the (sender, receiver) of those that can meet."""
-    lowering = _Lowering(species, pairs, dtype)
+    lowering = _Lowering(species, pairs, dtype, gpu)
     segments = lowering.layer_segments
     for layer in model.layers:
         segments[layer.name] = layers.segments_of(layer, segments)
@@ -73,8 +73,8 @@ def _needed(model: Model, segments: Mapping[str, Segments]) -> dict[str, set[int
 class _Lowering:
     """It has a method for each kind of layer, which takes the wanted segments and returns them."""
 
-    def __init__(self, species: Sequence[int], pairs: Sequence[tuple[int, int]], dtype: str) -> None:
-        self.species, self.assembly = list(species), Assembly(len(species), dtype)
+    def __init__(self, species: Sequence[int], pairs: Sequence[tuple[int, int]], dtype: str, gpu: bool) -> None:
+        self.species, self.assembly = list(species), Assembly(len(species), dtype, gpu)
         self.convolutions = Convolutions(self.assembly, species, pairs)
         self.values: dict[str, Value] = {}
         self.layer_segments: dict[str, Segments] = {}

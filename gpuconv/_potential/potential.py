@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 import os
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -125,7 +126,7 @@ class Potential(Immutable):
         check_target(target)
         settings = Settings(*options_or_default(options)._key)
         numbers = self.elements[:1] if elements is None else symbols.numbers_of("elements", elements)
-        lowered = self._lower(np.array(numbers), None, "elements")[0]
+        lowered = self._lower(np.array(numbers), None, "elements", target != "cpu")[0]
         title = f"a step on {target}, {self.dtype}: {atoms:,} atoms of {symbols.listed(set(numbers))}, {edges:,} edges"
         return report(title, lowered, atoms, edges, target, settings)
 
@@ -143,10 +144,10 @@ class Potential(Immutable):
         self._set(_model=model, _lowered=Memo(_LOWERED_BYTES), _idle={})
 
     def _evaluator(self, device: Device, skin: float) -> Evaluator:
-        return Evaluator(self._lower, self.cutoff, skin, device)
+        return Evaluator(partial(self._lower, gpu=device.runtime.tuning.warps), self.cutoff, skin, device)
 
     def _lower(
-        self, numbers: NDArray[Any], batch: NDArray[Any] | None, name: str = "numbers"
+        self, numbers: NDArray[Any], batch: NDArray[Any] | None, name: str = "numbers", gpu: bool = False
     ) -> tuple[Lowered, NDArray[Any]]:
         present, species = np.unique(numbers, return_inverse=True)
         if missing := [number for number in present.tolist() if number not in self.elements]:
@@ -155,11 +156,11 @@ class Potential(Immutable):
                 f"{name}[{at}] is {symbols.named(missing[0])}; "
                 f"expected an element that the model has: {symbols.listed(self.elements)}"
             )
-        key = tuple(map(self.elements.index, present.tolist())), _pairs(species, len(present), batch)
+        key = tuple(map(self.elements.index, present.tolist())), _pairs(species, len(present), batch), self.dtype, gpu
         if (lowered := self._lowered.get(key)) is None:
             # How a BLAS rounds may depend on its threads.
             with importlib.import_module("threadpoolctl").threadpool_limits(1, "blas"):
-                lowered = lower(self._model, *key, self.dtype)
+                lowered = lower(self._model, *key)
             self._lowered.put(key, lowered, lowered.constants.nbytes)
         return lowered, species
 

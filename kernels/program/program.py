@@ -33,7 +33,7 @@ class Step:
     by_terms: bool = False
     """Whether terms alone compute it. It is then cheap, and can add to what a value holds."""
     transpose: Step | None = None
-    """For a linear map: the Step that is its reverse, with constants of its own, and with no x or result yet."""
+    """For a linear map: the Step that is its reverse, with constants of its own. Its x stands for the gradient."""
 
     @property
     def gathered(self) -> str | None:

@@ -7,13 +7,15 @@ from functools import reduce
 
 from ...form.csr import lookup_name
 from ...form.form import EDGE
+from ...ir.builder import Builder
 from ...ir.expressions import Expr, Lookup, Name, ceil_div, op
-from ...ir.kernel import COPIES, ROW, STEP, TASK, Kernel, count_of, expected_rows
+from ...ir.kernel import COPIES, ROW, STEP, TASK, Kernel, Team, count_of, expected_rows
 from ...ir.statements import For, If, Lanes, Let, Load, Pointer, Set, Statement, Store
 from ...ir.tiles import PADDED_TILE, POSITION, TILE_BEGIN, TILE_END, WORK_BEGIN, WORK_END, kept_edges, work_range
 from ...schedule.passes import Schedule
 from ...schedule.storage import Storage, lane_segments
 from ..lanes import each_step, in_columns
+from ..rowwise import TASK_ROW, Domain, StoredSpan, Subkernel, each_row
 from .placement import Placed
 
 _POSITIONS_PER_TASK = 32
@@ -90,6 +92,8 @@ def finish(schedule: Schedule, index: str, partials: Sequence[Placed]) -> Kernel
 
 def finish_edges(schedule: Schedule, partials: Sequence[Placed], arrays: Sequence[Storage]) -> Kernel | None:
     """The same over a tile's positions. It also zeros the rows of dropped edges in the caller's `arrays`."""
+    if schedule.tuning.warps and schedule.tuning.in_program and partials and all(p.operand.broadcast for p in partials):
+        return _sum_short_rows(schedule, partials)
     body = _finishing(schedule, partials)
     row: Expr = POSITION
     if schedule.owner != EDGE:
@@ -111,6 +115,19 @@ def finish_edges(schedule: Schedule, partials: Sequence[Placed], arrays: Sequenc
     statements = [*work_range(schedule.owner), Let(first, TASK * run + TILE_BEGIN), loop]
     work = sum(placed.direct.width for placed in partials if placed.copied)
     return Kernel("finish_edge", PADDED_TILE, 1, statements, work, task_count=tasks)
+
+
+def _sum_short_rows(schedule: Schedule, partials: Sequence[Placed]) -> Kernel:
+    """With a thread for each edge, as the kernels that follow have, so that all can be one launch."""
+    domain, code = Domain(EDGE, schedule.owner, schedule.tuning), Builder("t")
+    for placed in partials:
+        totals: list[Expr] = [0.0] * placed.operand.width
+        for copy in placed.direct.places[0]:
+            values = domain.load(code, StoredSpan.whole(placed.direct), TASK_ROW, 0, len(totals), copy.offset)
+            totals = [code.compute("add", *pair) for pair in zip(totals, values, strict=True)]
+        domain.store(code, StoredSpan.whole(placed.array), 0, totals, False)
+    subkernel = Subkernel(1, [each_row(Lanes(1, None, code.statements))], 0)
+    return domain.kernel("finish_edge", domain.copy_tasks(Team(1)), [subkernel])
 
 
 def _finishing(schedule: Schedule, partials: Sequence[Placed]) -> list[Statement]:
