@@ -244,7 +244,8 @@ def test_a_warm_step_is_one_call_and_new_edges_need_no_new_plan(device, emulator
         result.energies, models.energies(models.gated(), numbers, scale * positions, scale * cell), rtol=0, atol=5e-6
     )
     if device.namespace is emulator:
-        assert [record.what for record in emulator._log if record.what != "wait"] == ["synchronize"] * 3
+        # The captured graph's kernels are not launched again, and only the results are waited for.
+        assert [one.what for one in emulator._log if one.what in ("launch", "synchronize")] == ["synchronize"] * 3
     elif not device.runtime.tuning.warps:
         assert len(calls) == 3
 
