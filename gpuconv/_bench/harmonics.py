@@ -60,7 +60,13 @@ def _alone(most: int, dtype: str, device: Device, threads: int, budget: float) -
         peer = importlib.import_module("sphericart").SphericalHarmonics(most)
         others = (lambda: peer.compute(first)), (lambda: peer.compute_with_gradients(first))
         jobs |= {f"other {name}": other for name, other in zip(jobs, others, strict=True)}
-    return _rows(meters.medians(jobs, budget))
+    rows: Rows = {}
+    for name in (name for name in jobs if not name.startswith("other")):
+        # Only the two that are compared take turns: the larger arrays of a third would push theirs out of the cache.
+        rows |= _rows(
+            meters.medians({n: job for n, job in jobs.items() if n.removeprefix("other ") == name}, budget / 2)
+        )
+    return rows
 
 
 def _in_convolution(case: Case, device: Device, threads: int, budget: float) -> Rows:

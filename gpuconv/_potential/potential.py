@@ -9,7 +9,6 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from .._arguments import choice, float_dtype, integer
 from .._immutable import Immutable
@@ -19,18 +18,15 @@ from .._options import Options, options_or_default
 from ..interop.device import Device
 from ..kernels.form.csr import MAX_COUNT
 from ..kernels.form.settings import Settings
-from ..kernels.memo import Memo
 from . import elements as symbols
 from .evaluator import Evaluator, Result
 from .explain import report
 from .layers import Model
-from .lowering import Lowered, lower
+from .lowerings import Lowerings
 from .structures import checked
 
 SKIN = 0.5
 """Of the neighbour list that a Potential keeps between its own calls, in Å."""
-
-_LOWERED_BYTES = 256 << 20
 
 
 class Potential(Immutable):
@@ -48,7 +44,7 @@ class Potential(Immutable):
     elements: tuple[int, ...]
     dtype: str
     _model: Model
-    _lowered: Memo[Lowered]
+    _lower: Lowerings
     _idle: dict[Device, Evaluator]
 
     def __init__(self, *arguments: object, **keywords: object) -> None:
@@ -65,7 +61,9 @@ class Potential(Immutable):
         """
         dtype = _checked_dtype(dtype)
         # The readers lie in a higher layer, as they need torch.
-        return cls._of(importlib.import_module("gpuconv._models.readers").read(model, head), dtype)
+        found = importlib.import_module("gpuconv._models.readers").read(model, head)
+        # As it would be loaded: the order of an array in memory may change a product's last bits.
+        return cls._of(_file().from_bytes(_file().to_bytes(found)), dtype)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], *, dtype: Any = "float32") -> Potential:
@@ -141,28 +139,10 @@ class Potential(Immutable):
 
     def _fill(self, model: Model, dtype: str) -> None:
         self._set(cutoff=model.cutoff, elements=model.elements, dtype=dtype)
-        self._set(_model=model, _lowered=Memo(_LOWERED_BYTES), _idle={})
+        self._set(_model=model, _lower=Lowerings(model, dtype), _idle={})
 
     def _evaluator(self, device: Device, skin: float) -> Evaluator:
         return Evaluator(partial(self._lower, gpu=device.runtime.tuning.warps), self.cutoff, skin, device)
-
-    def _lower(
-        self, numbers: NDArray[Any], batch: NDArray[Any] | None, name: str = "numbers", gpu: bool = False
-    ) -> tuple[Lowered, NDArray[Any]]:
-        present, species = np.unique(numbers, return_inverse=True)
-        if missing := [number for number in present.tolist() if number not in self.elements]:
-            at = int(np.argmax(numbers == missing[0]))
-            raise ValueError(
-                f"{name}[{at}] is {symbols.named(missing[0])}; "
-                f"expected an element that the model has: {symbols.listed(self.elements)}"
-            )
-        key = tuple(map(self.elements.index, present.tolist())), _pairs(species, len(present), batch), self.dtype, gpu
-        if (lowered := self._lowered.get(key)) is None:
-            # How a BLAS rounds may depend on its threads.
-            with importlib.import_module("threadpoolctl").threadpool_limits(1, "blas"):
-                lowered = lower(self._model, *key)
-            self._lowered.put(key, lowered, lowered.constants.nbytes)
-        return lowered, species
 
     def _save(self) -> dict[str, Any]:
         return {"file": bytearray(_file().to_bytes(self._model)), "dtype": self.dtype}
@@ -178,13 +158,3 @@ def _file() -> Any:
 
 def _checked_dtype(dtype: Any) -> str:
     return choice("dtype", float_dtype("dtype", dtype), ("float32", "float64"))
-
-
-def _pairs(species: NDArray[Any], count: int, batch: NDArray[Any] | None) -> Sequence[tuple[int, int]]:
-    """Those that can meet. Among many elements, that is only those that share a structure."""
-    meet = np.ones((count, count), bool)
-    if batch is not None and count > 8:
-        has = np.zeros((batch.max() + 1, count), bool)
-        has[batch, species] = True
-        meet = has.T @ has
-    return tuple((sender, receiver) for sender, receiver in np.argwhere(meet).tolist())
