@@ -145,7 +145,7 @@ class Calculator(_Base):  # type: ignore[misc]
     def __setstate__(self, state: dict[str, Any]) -> None:
         check_format(self, state["format"], _FORMAT)
         self._start(*state["arguments"])
-        vars(self).update(state["attributes"])
+        self.__dict__.update(state["attributes"])
         self._inputs, self.results = state["inputs"], dict(self.results)
 
 

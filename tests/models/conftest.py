@@ -22,7 +22,7 @@ FAMILIES = _families()
 collect_ignore = [f"test_{family}.py" for family in _PACKAGES if family not in FAMILIES]
 if not FAMILIES:
     collect_ignore += ["test_families.py", "test_tables.py", "test_live.py", "test_nodes.py", "test_pair_tables.py"]
-    collect_ignore += ["test_readers.py"]
+    collect_ignore += ["test_readers.py", "test_potential.py"]
 if not find_spec("e3nn"):
     collect_ignore += ["test_e3nn.py"]
 if "mace" in FAMILIES:
