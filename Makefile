@@ -13,7 +13,7 @@ MALLOC := GLIBC_TUNABLES=glibc.malloc.hugetlb=1:glibc.malloc.top_pad=67108864:gl
 PYTEST := $(ONE_THREAD) $(MALLOC) PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest
 WORKERS := -n auto --maxprocesses 8 --dist worksteal
 
-.PHONY: run test test-main test-mace quick lint bench bench-models gpu-check
+.PHONY: run test test-main test-mace quick lint bench bench-models bench-potential bench-drift bench-million gpu-check
 
 # The main job: a convolution on a crystal, checked and timed.
 run: $(VENV)/.run
@@ -64,7 +64,27 @@ bench: $(VENV)/.peers
 bench-models: $(VENV)/.mace
 	$(BIN)/gpuconv bench $(addprefix --model ,7net-0 7net-l3i5 nequip)
 	$(WITH_MACE) $(BIN)/gpuconv bench --model mace-medium --model mace-mpa --model mace-mh
-	$(BIN)/gpuconv bench --model 7net-0 --atoms 20000 --no-stock
+	$(BIN)/gpuconv bench --model 7net-0 --atoms 20000 --engines exact,tabulated
+
+# The figures in docs/potential.md. PEER is a folder that holds symmetrix-xl, if the environment does not.
+# That compiles for five minutes the first time that it sees each of the two crystals.
+BENCH_MACE := $(WITH_MACE)$(if $(PEER),:$(PEER)) $(BIN)/gpuconv bench --model mace-medium
+SCALING := --engines potential --runs 1728,1728@2,8000,64000 --turns 2
+
+bench-potential: $(VENV)/.mace
+	$(BENCH_MACE) --engines potential,symmetrix --runs 8,216,8000,SrTiO3:320
+	$(BIN)/gpuconv bench --model 7net-0 --engines stock,potential --runs 216,water
+	$(BENCH_MACE) $(SCALING)
+	$(BIN)/gpuconv bench --model 7net-0 $(SCALING)
+	$(BENCH_MACE) --study start
+	$(BIN)/gpuconv bench --model 7net-0 --study start
+
+bench-drift: $(VENV)/.test
+	$(BIN)/gpuconv bench --model 7net-0 --study drift
+
+# It needs some 20 GB of memory.
+bench-million: $(VENV)/.test
+	$(BIN)/gpuconv bench --model 7net-0 --engines potential --atoms 1000000 --turns 1 --timeout 3600
 
 # Installs nothing: it needs a Python with CuPy, llvmlite and tqdm, and uses what else it finds (docs/testing.md).
 gpu-check:

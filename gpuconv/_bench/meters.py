@@ -54,14 +54,21 @@ def medians(jobs: Mapping[str, Job], budget: float, least: int = 3, most: int = 
     return {name: statistics.median(taken) for name, taken in times.items()}
 
 
-def host_peak(job: Job) -> int | None:
-    """How far resident memory rises during a job, outputs included. None where the system cannot tell."""
+def forget_peak() -> bool:
+    """Gives back free memory, and starts `most_resident` afresh, if the system can."""
     gc.collect()
     with contextlib.suppress(AttributeError, OSError, TypeError):
         ctypes.CDLL(None).malloc_trim(0)
     try:
         Path("/proc/self/clear_refs").write_text("5")
     except OSError:
+        return False
+    return True
+
+
+def host_peak(job: Job) -> int | None:
+    """How far resident memory rises during a job, outputs included. None where the system cannot tell."""
+    if not forget_peak():
         return None
     before = _status("VmRSS")
     job()
@@ -70,7 +77,7 @@ def host_peak(job: Job) -> int | None:
 
 
 def most_resident() -> int | None:
-    """The peak resident memory of the whole process, since it began or since `host_peak`."""
+    """The peak resident memory of the whole process, since it began or since `forget_peak`."""
     return _status("VmHWM")
 
 

@@ -41,10 +41,14 @@ class Neighbours:
 
 
 def silicon_cells(atoms: int) -> tuple[int, int, int]:
-    """The block of cubic cells that holds exactly `atoms` atoms and is closest to a cube."""
+    """The block of cubic cells that holds exactly `atoms` atoms."""
     if not 8 <= atoms <= MAX_ATOMS or atoms % 8:
         raise ValueError(f"atoms is {atoms}; expected a multiple of 8 from 8 to {MAX_ATOMS}")
-    cells = atoms // 8
+    return block(atoms // 8)
+
+
+def block(cells: int) -> tuple[int, int, int]:
+    """The sides of the block of so many cells that is closest to a cube."""
     divisors = [n for n in range(1, cells + 1) if cells % n == 0]
     return min(((a, b, cells // (a * b)) for a, b in product(divisors, repeat=2) if cells % (a * b) == 0), key=sum)
 

@@ -8,16 +8,18 @@ from collections.abc import Sequence
 
 from .. import Options
 from .._arguments import choice, integer
-from .._bench import models, problems, ranks, structures
+from .._bench import model_studies, model_table, models, problems, ranks, structures, systems
+from .._bench.engines import ENGINES
 from .._bench.peers import ADAPTERS, PEERS
 from .._bench.run import Benchmark, run
 from .._bench.studies import STUDIES
 from .._bench.table import render
 from .._bench.worker import OWN
 from ..interop import named_device
-from .parser import DEFAULT_ATOMS, DEFAULT_PROBLEM, make_parser
+from .parser import DEFAULT_ATOMS, DEFAULT_PROBLEM, TURNS, make_parser
 
 _FINE = ("ok", "not installed")
+_WITH_MODEL = ("no_stock", "engines", "runs", "turns", "lean", "steps")
 
 
 def command(arguments: argparse.Namespace) -> int:
@@ -27,18 +29,22 @@ def command(arguments: argparse.Namespace) -> int:
         problems.problem(name)
     listed = {"all": list(PEERS), "none": []}.get(arguments.peers, arguments.peers.split(","))
     peers = [choice("--peers", name.strip(), list(PEERS)) for name in dict.fromkeys(listed)]
-    studies = [choice("--study", name, list(STUDIES)) for name in dict.fromkeys(arguments.study or ())]
+    known = list(model_studies.STUDIES if arguments.model else STUDIES)
+    studies = [choice("--study", name, known) for name in dict.fromkeys(arguments.study or ())]
     Options(threads=arguments.threads)  # Refuses a bad --threads.
     if not (0 <= arguments.seconds < arguments.timeout <= 1e6):
         raise ValueError(
             f"--seconds is {arguments.seconds} and --timeout is {arguments.timeout}; "
             "expected 0 <= seconds < timeout <= 1e6"
         )
+    for name in () if arguments.model else _WITH_MODEL:
+        if getattr(arguments, name) is not None and getattr(arguments, name) is not False:
+            raise ValueError(f"--{name.replace('_', '-')} is given alone; expected it with --model")
     if arguments.ranks is not None:
         return _bench_ranks(arguments, names)
     named_device(arguments.device)
-    if arguments.model or arguments.no_stock:
-        return _bench_models(arguments)
+    if arguments.model:
+        return _bench_models(arguments, studies)
     larger = None
     if arguments.structure is None:
         atoms = DEFAULT_ATOMS if arguments.atoms is None else arguments.atoms
@@ -67,25 +73,49 @@ def command(arguments: argparse.Namespace) -> int:
     return int(any(one["status"] not in _FINE for table in tables for name, one in table.items() if name in ours))
 
 
-def _bench_models(arguments: argparse.Namespace) -> int:
-    if not arguments.model:
-        raise ValueError("--no-stock is given alone; expected it with --model")
+def _bench_models(arguments: argparse.Namespace, studies: Sequence[str]) -> int:
     defaults = vars(make_parser().parse_args(["bench"]))
-    used = {"model", "no_stock", "atoms", "device", "threads", "seconds", "timeout", "json"}
+    used = {"model", "study", "atoms", "device", "threads", "seconds", "timeout", "json", *_WITH_MODEL}
     for name in sorted(defaults.keys() - used):
         if (value := getattr(arguments, name)) != defaults[name]:
             option = "STRUCTURE" if name == "structure" else f"--{name}"
-            raise ValueError(f"{option} is {value}; expected none with --model, which runs float32 silicon")
-    atoms = DEFAULT_ATOMS if arguments.atoms is None else arguments.atoms
-    benchmark = models.ModelBenchmark(atoms, arguments.device, arguments.threads, arguments.seconds, arguments.timeout)
-    results = models.run(arguments.model, benchmark, stock=not arguments.no_stock)
-    print(json.dumps(results, indent=2) if arguments.json else models.render(results))
+            raise ValueError(
+                f"{option} is {value}; expected none with --model, which runs its own structures in float32"
+            )
+    _, runs, engines = model_studies.STUDIES[studies[0]] if studies else (None, str(DEFAULT_ATOMS), ENGINES)
+    if arguments.atoms is not None:
+        if arguments.runs is not None:
+            raise ValueError(f"--atoms is {arguments.atoms}; expected none with --runs")
+        structures.silicon_cells(arguments.atoms)
+    runs = next(str(given) for given in (arguments.runs, arguments.atoms, runs) if given is not None)
+    if arguments.engines is not None:
+        engines = tuple(choice("--engines", name.strip(), ENGINES) for name in arguments.engines.split(","))
+    benchmark = models.ModelBenchmark(
+        list(dict.fromkeys(systems.parse(text, arguments.threads) for text in runs.split(","))),
+        [name for name in engines if not (name == "stock" and arguments.no_stock)],
+        arguments.engines is not None,
+        arguments.device,
+        TURNS if arguments.turns is None else integer("--turns", arguments.turns, 1, 1000),
+        arguments.seconds,
+        arguments.timeout,
+        arguments.lean,
+    )
+    if not benchmark.engines:
+        raise ValueError("--engines is stock; expected another with --no-stock")
+    if studies and (len(studies) > 1 or len(benchmark.runs) > 1):
+        raise ValueError(f"--study is {', '.join(studies)} and --runs is {runs}; expected one study, on one run")
+    if arguments.steps is not None and list(studies) != ["drift"]:
+        raise ValueError(f"--steps is {arguments.steps}; expected it only with --study drift")
+    steps = model_studies.DEFAULT_STEPS if arguments.steps is None else integer("--steps", arguments.steps, 10, 10**7)
+    names = arguments.model
+    results = model_studies.run(studies[0], names, benchmark, steps) if studies else models.run(names, benchmark)
+    print(json.dumps(results, indent=2) if arguments.json else model_table.render(results))
     return int(not models.passed(results))
 
 
 def _bench_ranks(arguments: argparse.Namespace, names: Sequence[str]) -> int:
     count = integer("--ranks", arguments.ranks, 2, ranks.MOST_RANKS)
-    others = ("structure", "scaling", "frameworks", "study", "model", "no_stock")
+    others = ("structure", "scaling", "frameworks", "study", "model")
     if arguments.device != "cpu" or any(getattr(arguments, name) for name in others):
         raise ValueError(
             "--ranks is given; expected no STRUCTURE, --scaling, --frameworks, --study, --model or --device cuda"

@@ -6,7 +6,8 @@ import argparse
 from pathlib import Path
 
 from .. import Options, __version__
-from .._bench import problems, ranks
+from .._bench import model_studies, problems, ranks
+from .._bench.engines import ENGINES
 from .._bench.peers import PEERS
 from .._bench.potentials import POTENTIALS
 from .._bench.studies import STUDIES
@@ -15,6 +16,7 @@ DEFAULT_PROBLEM = "mace-large"
 DEFAULT_ATOMS = 216
 CUDA_ATOMS = 4096
 CUTOFF = 6.0
+TURNS = 3
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -39,9 +41,21 @@ def make_parser() -> argparse.ArgumentParser:
     add("--peers", default="all", metavar="LIST", help=f"all (default), none, or some of {','.join(PEERS)}")
     add("--scaling", action="store_true", help="also run ten times as much silicon")
     add("--frameworks", action="store_true", help="also call gpuconv from torch and jax, and time a force-loss step")
-    add("--study", action="append", metavar="NAME", help=f"{', '.join(STUDIES)}: run it in place of the contenders")
+    studies = f"{', '.join(STUDIES)}; or with --model, {' or '.join(model_studies.STUDIES)}"
+    add("--study", action="append", metavar="NAME", help=f"{studies}: run it in place of the contenders")
     add("--model", action="append", metavar="NAME", help=f"time a whole potential: {', '.join(POTENTIALS)}")
     add("--no-stock", action="store_true", help="with --model, leave out the plain model, which needs much memory")
+    add("--engines", metavar="LIST", help=f"with --model, some of {','.join(ENGINES)} (default: all that can run)")
+    add(
+        "--runs",
+        metavar="LIST",
+        help="with --model, in place of --atoms, as in 8,216,1728@2,SrTiO3:320,water,Si2; @ gives threads",
+    )
+    add("--turns", type=int, help=f"with --model, each engine's turns, of at least one call (default: {TURNS})")
+    add(
+        "--lean", action="store_true", help="with --model, try only the settings of Symmetrix-XL that need least memory"
+    )
+    add("--steps", type=int, help=f"of --study drift (default: {model_studies.DEFAULT_STEPS})")
     add("--ranks", type=int, metavar="N", help=f"compare N processes with one (default atoms: {ranks.DEFAULT_ATOMS})")
     add("--seconds", type=float, default=4.0, help="time spent timing each contender (default: 4)")
     add("--timeout", type=float, default=900.0, help="seconds after which a contender is stopped (default: 900)")

@@ -1,9 +1,18 @@
 """How the benchmark of whole models judges and prints results, and what it refuses."""
 
+import os
+import shutil
+import sys
+
+import numpy as np
 import pytest
 
-from gpuconv._bench import models
+from gpuconv._bench import engines, model_studies, model_table, models, process, systems
+from gpuconv._bench.systems import Run
 from gpuconv._cli import main
+from gpuconv._potential.skin import NeighbourList
+from gpuconv._potential.structures import checked
+from tools.gpu_potential import STORED
 
 
 def measured(seconds, force):
@@ -18,7 +27,7 @@ def judged(**variants):
 
 def test_a_wrong_result_has_no_speedup():
     results = judged(stock=measured(4.0, 1e-3), exact=measured(0.5, 1e-3), tabulated=measured(0.1, 1.01e-3))
-    exact, tabulated = models.render(results).splitlines()[-2:]
+    exact, tabulated = model_table.render(results).splitlines()[-2:]
     assert "8.0x" in exact and "ok against stock" in exact
     assert "40.0x" not in tabulated and "wrong against stock" in tabulated
     assert not models.passed(results)
@@ -26,9 +35,75 @@ def test_a_wrong_result_has_no_speedup():
 
 def test_nothing_passes_unchecked():
     results = judged(stock={"status": "failed", "reason": "out of memory"}, exact=measured(0.5, 1.0))
-    assert "failed: out of memory" in models.render(results) and "no stock result" in models.render(results)
+    assert "failed: out of memory" in model_table.render(results) and "no stock result" in model_table.render(results)
     assert not models.passed(judged(stock=measured(1.0, 1.0), exact=measured(1.0, float("nan"))))
-    assert "hold NaN" in models.render(judged(stock=measured(1.0, float("nan"))))
+    assert "hold NaN" in model_table.render(judged(stock=measured(1.0, float("nan"))))
+
+
+def test_a_peer_may_be_coarser_but_not_wrong():
+    def ratio(force):
+        table = judged(potential=measured(1.0, 1e-3), symmetrix=measured(3.0, force))["models"]["nequip"]
+        return table["potential"].get("over_symmetrix")
+
+    assert ratio(1.0005e-3) == 3 and ratio(1.01e-3) is None
+
+
+def test_ratios_and_the_slope_of_memory():
+    figures = {(8, 1): (1.0, 5000), (16, 1): (4.0, 6000), (48, 1): (9.0, 70_000), (16, 2): (2.5, 7000)}
+    tables = {}
+    for (atoms, threads), (seconds, memory) in figures.items():
+        found = {"status": "ok", "seconds": seconds, "seconds_per_atom": seconds / atoms, "running_bytes": memory}
+        tables[Run("silicon", atoms, threads)] = {"potential": found}
+    tables[Run("SrTiO3", 40, 1)] = {"potential": dict(found)}
+    models.relate(tables)
+    keys = "time_per_atom_ratio", "bytes_per_atom", "over_one_thread"
+    found = [[table["potential"].get(key) for key in keys] for table in tables.values()]
+    assert found == [[None] * 3, [2, 125, None], [1.5, 2000, None], [None, None, 1.6], [None] * 3]
+    first, *more = (run._asdict() | {"models": {"nequip": table}} for run, table in tables.items())
+    assert "kB/atom from 16" in model_table.render(results := first | {"device": "cpu", "more": more})
+    assert models.passed(results)
+    more[-1]["models"]["nequip"]["potential"]["status"] = "wrong"
+    assert not models.passed(results)
+
+
+def test_a_drift_is_told_from_noise():
+    noise = 1e-5 * np.random.default_rng(0).standard_normal((3, 10_001))
+    found = [
+        model_studies.drift_of(row - 5 + np.linspace(0, rise, 10_001))
+        for row, rise in zip(noise, (0, 0, -2e-5), strict=True)
+    ]
+    assert [one["status"] for one in model_studies.judged_drifts(found, "exact")] == ["ok", "ok", "worse"]
+    assert found[2]["drift"] == pytest.approx(-2e-5, rel=0.1)
+
+
+def test_the_drift_of_a_potential(tmp_path):
+    pytest.importorskip("ase")
+    shutil.copy(STORED, tmp_path / "potential.safetensors")
+    task = engines.Task("7net-0", "potential", Run("Si2", 2, 1), "cpu", str(tmp_path), {})
+    (found,) = model_studies.drift([task], models.ModelBenchmark([], [], True, "cpu", 1, 0, 100), 100)
+    assert found["status"] == "ok" and 0 < found["spread"] < 1e-5
+
+
+@pytest.mark.parametrize("atoms", [8, 64])
+def test_the_motion_needs_a_new_neighbour_list_now_and_then(atoms):
+    pytest.importorskip("ase")
+    crystal = systems.repeated("nequip", Run("silicon", atoms, 1))
+    motion, kept, searches = systems.Motion(crystal.positions), None, []
+    for step in (systems.FAR_STEP + 1, *range(200)):
+        now = checked(crystal.numbers, motion.at(step), crystal.cell.array, None, None)[0]
+        if not (kept and kept.serves(now)):
+            kept = NeighbourList(now, 3.0, 0.5)
+            searches.append(step)
+    assert 5 < len(searches) < 30 and searches[1] < 10
+
+
+@pytest.mark.parametrize(
+    ("code", "timeout", "reason"),
+    [("raise ValueError('bad')", 60, "ValueError: bad"), ("input(); input()", 0.2, "more than 0.2 s")],
+)
+def test_a_process_that_fails_or_hangs(code, timeout, reason):
+    with process.Server([sys.executable, "-c", code], os.environ, timeout) as server:
+        assert all(reason in server.ask("first")["reason"] for _ in range(2))
 
 
 @pytest.mark.parametrize(
@@ -38,6 +113,18 @@ def test_nothing_passes_unchecked():
         ("--model nequip --atoms 7", "atoms is 7"),
         ("--model nequip --dtype float64", "--dtype is float64; expected none with --model"),
         ("--no-stock", "expected it with --model"),
+        ("--turns 0", "--turns is given alone"),
+        ("--model nequip --turns 0", "--turns is 0"),
+        ("--model nequip --engines potential,fast", "--engines is 'fast'"),
+        ("--model nequip --engines stock --no-stock", "expected another with --no-stock"),
+        ("--model nequip --runs 8,ice", "--runs has 'ice'"),
+        ("--model nequip --runs SrTiO3:8", "a multiple of 5 atoms"),
+        ("--model nequip --runs 8000000", "up to 1000000"),
+        ("--model nequip --runs 8@0", "thread count in --runs is 0"),
+        ("--model nequip --runs 8 --atoms 8", "expected none with --runs"),
+        ("--model nequip --study radial", "expected one of 'start', 'drift'"),
+        ("--model nequip --study start --runs 8,16", "one study, on one run"),
+        ("--model nequip --steps 100", "only with --study drift"),
     ],
 )
 def test_bad_input(arguments, message, capsys):

@@ -97,7 +97,10 @@ def test_torchscript_needs_restore():
 
 
 def test_the_benchmark(capsys):
-    assert main(["bench", "--model", "7net-0", "--atoms", "8", "--seconds", "0", "--no-stock", "--json"]) == 0
+    arguments = "--model 7net-0 --atoms 16 --seconds 0 --engines potential,exact --json"
+    assert main(["bench", *arguments.split()]) == 0
     variants = json.loads(capsys.readouterr().out)["models"]["7net-0"]
-    assert list(variants) == ["exact", "tabulated"]
-    assert 0 < variants["tabulated"]["errors"]["forces"] < 1e-4 and variants["tabulated"]["peak_bytes"] > 1e8
+    against = {name: found["checked_against"] for name, found in variants.items()}
+    assert against == {"exact": "stock on one cell", "potential": "exact"}
+    assert all(0 < found["errors"]["forces"] < 1e-4 and found["calls"] == 3 for found in variants.values())
+    assert variants["exact"]["peak_bytes"] > variants["potential"]["peak_bytes"] > 5e7

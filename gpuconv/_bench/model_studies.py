@@ -1,0 +1,97 @@
+"""Studies of whole potentials other than the time of a call: how soon they start, and how their energy drifts."""
+
+from __future__ import annotations
+
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+
+from .. import __version__
+from . import engines, models
+from .engines import Task
+from .models import ModelBenchmark
+from .process import cold_cache
+
+DEFAULT_STEPS = 10_000
+KELVIN, FEMTOSECONDS = 600.0, 1.0
+_BLOCKS = 10
+
+
+def start(tasks: Sequence[Task], benchmark: ModelBenchmark, steps: int) -> list[dict[str, Any]]:
+    """Seconds from starting Python to the first forces. One untimed start fills the caches, of bytecode too."""
+    with cold_cache() as cache:
+        variables = cache | {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": f"{tasks[0].folder}/bytecode"}
+
+        def once(task: Task) -> dict[str, Any]:
+            begin = time.perf_counter()
+            with engines.start(task, variables, benchmark.timeout) as server:
+                return server.ask("first", None) | {"seconds": time.perf_counter() - begin}
+
+        turns = [[once(task) for task in tasks] for _ in range(1 + benchmark.turns)]
+    return [
+        next(
+            (one for one in answers if one["status"] != "ok"),
+            {"status": "ok", "start_seconds": statistics.median(one["seconds"] for one in answers[1:])},
+        )
+        for answers in zip(*turns, strict=True)
+    ]
+
+
+def drift(tasks: Sequence[Task], benchmark: ModelBenchmark, steps: int) -> list[dict[str, Any]]:
+    """At constant energy, from the same start. Nothing is timed, so the engines run at once."""
+
+    def once(task: Task) -> dict[str, Any]:
+        with engines.start(task, {}, benchmark.timeout) as server:
+            server.ask("first", None)
+            answer = server.ask("dynamics", steps, FEMTOSECONDS, KELVIN)
+        return drift_of(answer["energies"]) if answer["status"] == "ok" else answer
+
+    with ThreadPoolExecutor(len(tasks)) as pool:
+        return judged_drifts(list(pool.map(once, tasks)), tasks[0].engine)
+
+
+def drift_of(energies: Sequence[float]) -> dict[str, Any]:
+    """The rise of a line through the means of stretches of the run, in eV an atom, with its standard error."""
+    if not np.isfinite(energies).all():
+        return {"status": "wrong", "reason": "its energies hold NaN or infinity"}
+    means = [block.mean() for block in np.array_split(np.subtract(energies, energies[0]), _BLOCKS)]
+    (rise, _), covariance = np.polyfit(np.arange(_BLOCKS) / _BLOCKS, means, 1, cov=True)
+    figures = {"drift": rise, "drift_error": np.sqrt(covariance[0, 0]), "spread": np.std(energies)}
+    figures["rounding"] = np.spacing(np.float32(abs(energies[0])))
+    return {"status": "ok"} | {key: float(value) for key, value in figures.items()}
+
+
+def judged_drifts(found: list[dict[str, Any]], name: str) -> list[dict[str, Any]]:
+    """A drift is worse than the first if it passes it by three standard errors and an energy's rounding."""
+    first, *others = found
+    for one in (one for one in others if one["status"] == first["status"] == "ok"):
+        most = abs(first["drift"]) + 3 * np.hypot(first["drift_error"], one["drift_error"]) + first["rounding"]
+        one |= {"status": "ok" if abs(one["drift"]) <= most else "worse", "checked_against": name}
+    return found
+
+
+Study = Callable[[Sequence[Task], ModelBenchmark, int], list[dict[str, Any]]]
+STUDIES: dict[str, tuple[Study, str, tuple[str, ...]]] = {
+    "start": (start, "8", ("potential",)),
+    "drift": (drift, "Si2", ("exact", "potential")),
+}
+"""Each with its default run and engines."""
+
+
+def run(study: str, names: Sequence[str], benchmark: ModelBenchmark, steps: int) -> dict[str, Any]:
+    """The results, as `--json` prints them."""
+    (one,), results = benchmark.runs, {}
+    for name, chosen in models.engines_by_model(names, benchmark).items():
+        with models.prepared(name, chosen, benchmark) as (folder, failure):
+            tasks = [
+                Task(name, engine, one, benchmark.device, folder, engines.settings_of(engine, name, one, True)[0])
+                for engine in chosen
+            ]
+            found = [failure] * len(tasks) if failure else STUDIES[study][0](tasks, benchmark, steps)
+        results[name] = dict(zip(chosen, found, strict=True))
+    head = {"version": __version__, "device": benchmark.device, "study": study} | one._asdict()
+    return head | ({"steps": steps} if study == "drift" else {}) | {"models": results}

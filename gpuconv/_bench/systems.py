@@ -1,0 +1,89 @@
+"""The structures that whole potentials are timed on, and how their atoms move between calls."""
+
+from __future__ import annotations
+
+import importlib
+import re
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .._arguments import integer
+from ..kernels.form.settings import MAX_THREADS
+from . import structures
+from .potentials import POTENTIALS
+
+_CELL_ATOMS = {"silicon": 8, "SrTiO3": 5}
+_FIXED_ATOMS = {"water": 3, "Si2": 2}
+_PEROVSKITE = np.array([(0, 0, 0), (1, 1, 1), (1, 1, 0), (1, 0, 1), (0, 1, 1)]) / 2
+# Those of silicon at room temperature, in steps of 2 fs: each coordinate's spread in Å, and the phase that a step adds.
+_SPREAD, _PHASE = 0.08, 0.075
+FAR_STEP = -21
+"""A quarter of a period before step 0, so that a neighbour list from there no longer serves."""
+
+
+class Run(NamedTuple):
+    system: str
+    atoms: int
+    threads: int
+
+    def __str__(self) -> str:
+        what = {"water": "a water molecule", "Si2": "silicon's two-atom cell"}.get(self.system)
+        return what or f"{self.atoms:,} {'silicon atoms' if self.system == 'silicon' else f'atoms of {self.system}'}"
+
+
+def parse(text: str, threads: int) -> Run:
+    """One item of --runs."""
+    found = re.fullmatch(r"(?:(water|Si2)|(?:(silicon|SrTiO3):)?([0-9]{1,9}))(?:@([0-9]{1,9}))?", text.strip())
+    if not found:
+        raise ValueError(
+            f"--runs has {text!r}; expected a number of silicon atoms, SrTiO3:ATOMS, water or Si2, "
+            "each with or without @THREADS"
+        )
+    threads = integer("a thread count in --runs", int(found[4] or threads), 1, MAX_THREADS)
+    if found[1]:
+        return Run(found[1], _FIXED_ATOMS[found[1]], threads)
+    run = Run(found[2] or "silicon", int(found[3]), threads)
+    if run.atoms % (each := _CELL_ATOMS[run.system]) or not 0 < run.atoms <= structures.MAX_ATOMS:
+        raise ValueError(f"--runs has {text!r}; expected a multiple of {each} atoms, up to {structures.MAX_ATOMS}")
+    return run
+
+
+def unit(model: str, system: str) -> Any:
+    """The smallest ASE Atoms of a system, displaced as if by heat."""
+    ase = importlib.import_module("ase")
+    if system == "silicon":
+        positions, box = structures.silicon_positions(8)
+        return ase.Atoms(np.resize(POTENTIALS[model].elements, 8).tolist(), positions, cell=box, pbc=True)
+    if system == "SrTiO3":
+        atoms = ase.Atoms("SrTiO3", 3.905 * _PEROVSKITE, cell=[3.905] * 3, pbc=True)
+    elif system == "Si2":
+        atoms = ase.Atoms("Si2", [[0] * 3, [5.431 / 4] * 3], cell=5.431 / 2 * (1 - np.eye(3)), pbc=True)
+    else:
+        atoms = ase.Atoms("OH2", [(0, 0, 0.119), (0, 0.763, -0.477), (0, -0.763, -0.477)])
+    atoms.rattle(0.05, seed=0)
+    return atoms
+
+
+def repeated(model: str, run: Run) -> Any:
+    """Copies of `unit`. However many they are, each has the forces of the one."""
+    atoms = unit(model, run.system)
+    if run.system in _FIXED_ATOMS:
+        return atoms
+    shape = structures.block(run.atoms // len(atoms))
+    corners = np.indices(shape).reshape(3, -1).T @ atoms.cell.array
+    positions = (corners[:, None] + atoms.positions).reshape(-1, 3)
+    return type(atoms)(np.tile(atoms.numbers, len(corners)), positions, cell=np.diag(atoms.cell) * shape, pbc=True)
+
+
+class Motion:
+    """Each atom swings about its site on an ellipse of its own, so that every engine gets the same steps."""
+
+    def __init__(self, sites: NDArray[np.float64]) -> None:
+        self._sites = sites.copy()
+        self._axes = _SPREAD * np.random.default_rng(1).standard_normal((2, *sites.shape)).clip(-3, 3)
+
+    def at(self, step: int) -> NDArray[np.float64]:
+        first, second = self._axes
+        return np.asarray(self._sites + np.cos(_PHASE * step) * first + np.sin(_PHASE * step) * second)
