@@ -75,12 +75,14 @@ def groups(device: str, problems: Sequence[str], atoms: int, rehearsal: bool) ->
     chosen = ["tests/tools/test_gpu_check.py"] if rehearsal else []
     pytest = python("pytest", "-m", "gpu", "-q", "--tb=short", "--continue-on-collection-errors", *workers, *chosen)
     no_tests = "the tests marked gpu need a GPU" if device == "cpu" else absent("pytest", "torch", "e3nn")
+    no_model = "too large for a rehearsal" if rehearsal else absent("sevenn")
     first, *others = ([step(f"bench {problem}", 0.12, problem=problem)] for problem in problems)
     few = {"atoms": min(atoms, 64)}
     return [
         [step("device", 0.1)],
         [step("check", 0.2)],
         first,
+        [step("potential stored", 0.12, absent("safetensors", "threadpoolctl"), problem="stored")],
         [step("radial", 0.15)],
         [
             step("torch", 0.25, absent("torch"), **few),
@@ -89,6 +91,7 @@ def groups(device: str, problems: Sequence[str], atoms: int, rehearsal: bool) ->
             Step("tests", pytest, 0.25, no_tests),
             *map(sanitized, ("memcheck", "racecheck", "synccheck")),
         ],
+        [step("potential 7net-0", 0.2, no_model, problem="7net-0")],
         *peers(_RIVALS),
         [step("contraction", 0.12)],
         *others,
@@ -223,7 +226,7 @@ def main(argv: Sequence[str] | None = None) -> int:
                     print(f"{outcome['status']:<16}{name:<38}{outcome['reason']}".rstrip(), flush=True)
             if steps["device"]["status"] == "failed":
                 break
-    print(*gpu_verdict.summary(report), f"wrote {output}", sep="\n")
+    print(*gpu_verdict.summary(report | {"steps": steps}), f"wrote {output}", sep="\n")
     return int(any(step["status"] not in _FINE for step in steps.values()))
 
 

@@ -23,7 +23,7 @@ from gpuconv._cli.tune import Search
 from gpuconv.interop import named_device
 from gpuconv.kernels.targets import tuned
 
-from . import gpu_frameworks
+from . import gpu_frameworks, gpu_potential
 
 Results = Iterator[tuple[str, dict[str, Any]]]
 
@@ -92,6 +92,10 @@ def _contraction(request: StepRequest) -> Results:
     yield "contraction", {"status": "ok", **rows}
 
 
+def _potential(request: StepRequest) -> Results:
+    return gpu_potential.timed(request.problem, named_device(request.device), request.atoms, request.budget)
+
+
 def _tune(request: StepRequest) -> Results:
     """The trials of `gpuconv tune`. Nothing is stored."""
     search = Search(named_device(request.device), request.case, request.budget / 4)
@@ -117,6 +121,7 @@ _STEPS: dict[str, Callable[[StepRequest], Results]] = {
     "peer": _peer,
     "radial": _radial,
     "contraction": _contraction,
+    "potential": _potential,
     "tune": _tune,
     **dict.fromkeys(gpu_frameworks.CHECKS, _framework),
 }

@@ -42,5 +42,9 @@ def summary(report: Mapping[str, Any]) -> Iterator[str]:
     for target in report["targets"]:
         ratio = "" if target["ratio"] is None else f" is {target['ratio']:.2f}"
         yield f"{target['verdict']:<14}{target['target']}{ratio}; the target is at most {target['at_most']}"
+    for step in (step for step in report["steps"] if step.startswith("potential")):
+        for name in report["steps"][step].get("results", ()):
+            if found := _right(report["steps"], step, name):
+                yield f"{step}, {name}: {1e3 * found['seconds']:.3f} ms, {1e6 * found['seconds_per_atom']:.2f} us/atom"
     for peer, ratios in report["speedups"].items():
         yield f"speed over {peer}: forward {ratios['forward']:.2f}x, forward + backward {ratios['both']:.2f}x"

@@ -11,7 +11,8 @@ import pytest
 
 from gpuconv._bench import floor, structures
 from gpuconv._bench.case import Case
-from tools import gpu_check, gpu_frameworks, gpu_verdict
+from gpuconv.interop import named_device
+from tools import gpu_check, gpu_frameworks, gpu_potential, gpu_verdict
 
 from .. import hostcuda
 
@@ -33,6 +34,7 @@ def test_the_whole_script_over_the_stub(tmp_path):
     assert done.returncode == 0, done.stdout + "".join(step.get("log", "") for step in steps.values())
     passed = {name for name, step in steps.items() if step["status"] == "passed"}
     assert passed >= {"check", "bench tiny", "torch", "jax", "nccl", "contraction", "tests", "peer e3nn", "tune"}
+    assert "potential stored" in passed and "potential stored, 8 atoms: " in done.stdout
     assert list(steps["torch"]["results"]) == ["side stream", "torch.compile", "CUDA graph"]
     # The stub has no cuBLAS, as the extras have none.
     assert steps["radial"]["status"] == "partly missing" and "explicit: needs cuBLAS" in done.stdout
@@ -98,6 +100,16 @@ def test_a_framework_check_sees_a_wrong_result(monkeypatch):
     case, right = Case("tiny", structures.silicon(8, 2.6), "float32"), gpu_frameworks.gpuconv.conv
     monkeypatch.setattr(gpu_frameworks.gpuconv, "conv", lambda *arguments: right(*arguments) * 1.0001)
     assert gpu_frameworks.CHECKS["torch"]["side stream"](case, "cpu")["status"] == "wrong"
+
+
+def test_the_potential_needs_no_vesin_and_sees_a_wrong_result(monkeypatch):
+    device = named_device("cpu")
+    monkeypatch.setitem(sys.modules, "vesin", None)
+    monkeypatch.setattr("gpuconv._graph.neighbours._vesin_alone", None)
+    found = {name: one["status"] for name, one in gpu_potential.timed("stored", device, 128, 0)}
+    assert found == {"8 atoms": "ok", "2 structures of 64 atoms": "ok"}
+    monkeypatch.setattr(type(device), "to_host", lambda _, array: 1.001 * array)
+    assert next(gpu_potential.timed("stored", device, 8, 0))[1]["status"] == "wrong"
 
 
 def test_the_floor_needs_no_matrix_product(cuda, monkeypatch):
