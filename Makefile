@@ -82,7 +82,7 @@ bench-potential: $(VENV)/.mace
 bench-drift: $(VENV)/.test
 	$(BIN)/gpuconv bench --model 7net-0 --study drift
 
-# It needs some 20 GB of memory.
+# One call to compile and one that is timed, each of minutes.
 bench-million: $(VENV)/.test
 	$(BIN)/gpuconv bench --model 7net-0 --engines potential --atoms 1000000 --turns 1 --timeout 3600
 

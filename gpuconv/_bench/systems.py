@@ -83,6 +83,9 @@ class Motion:
     def __init__(self, sites: NDArray[np.float64]) -> None:
         self._sites = sites.copy()
         self._axes = _SPREAD * np.random.default_rng(1).standard_normal((2, *sites.shape)).clip(-3, 3)
+        if len(sites) < 8:
+            # Of so few, none might swing far enough to need a new neighbour list. So they circle together too.
+            self._axes += 0.2 * np.eye(2, 3)[:, None]
 
     def at(self, step: int) -> NDArray[np.float64]:
         first, second = self._axes

@@ -81,16 +81,17 @@ def test_the_drift_of_a_potential(tmp_path):
     shutil.copy(STORED, tmp_path / "potential.safetensors")
     task = engines.Task("7net-0", "potential", Run("Si2", 2, 1), "cpu", str(tmp_path), {})
     (found,) = model_studies.drift([task], models.ModelBenchmark([], [], True, "cpu", 1, 0, 100), 100)
-    assert found["status"] == "ok" and 0 < found["spread"] < 1e-5
+    # A hundredth of kT, which is what kinetic and potential energy exchange.
+    assert found["status"] == "ok" and 0 < found["spread"] < 5e-4
 
 
-@pytest.mark.parametrize("atoms", [8, 64])
-def test_the_motion_needs_a_new_neighbour_list_now_and_then(atoms):
+@pytest.mark.parametrize("run", ["water", "8", "64"])
+def test_the_motion_needs_a_new_neighbour_list_now_and_then(run):
     pytest.importorskip("ase")
-    crystal = systems.repeated("nequip", Run("silicon", atoms, 1))
+    crystal = systems.repeated("nequip", systems.parse(run, 1))
     motion, kept, searches = systems.Motion(crystal.positions), None, []
     for step in (systems.FAR_STEP + 1, *range(200)):
-        now = checked(crystal.numbers, motion.at(step), crystal.cell.array, None, None)[0]
+        now = checked(crystal.numbers, motion.at(step), crystal.cell.array, crystal.pbc, None)[0]
         if not (kept and kept.serves(now)):
             kept = NeighbourList(now, 3.0, 0.5)
             searches.append(step)
