@@ -46,6 +46,7 @@ class _Place(NamedTuple):
 
     buffer: str
     tile_bytes: int = 0
+    offset: int = 0
 
 
 _Arguments = dict[str, Argument | _Place]
@@ -99,16 +100,23 @@ class Placement:
         }
         self._local_sizes: dict[str, int] = {}
         self._phases, written = [self._measuring()], set[str]()
+        uncleared = set() if self._in_place else set(scattered)
         self._exchanged: dict[tuple[str, bool], int] = {}
+        """Before a value's first gather, and after its last scatter. All ranks have them in the order of the Calls."""
         for calls in phases:
             for call in calls:
-                if call.scattered and call.scattered not in written and not self._in_place:
-                    self._phases.append(self._clearing(call.scattered))
+                if call.scattered in uncleared:
+                    uncleared.remove(call.scattered)
+                    # Any other kind of Call writes the rows of atoms only, and not those of ghosts.
+                    if (first := sizes.atoms * (call.scattered in written)) < sizes.senders:
+                        self._phases.append(self._clearing(call.scattered, first))
                 written.update(call.writes.values())
-            for call in calls:
-                for reverse, name in enumerate((call.gathered, call.scattered)):
-                    if name and sizes.exchanges:
-                        self._exchanged.setdefault((name, bool(reverse)), len(self._phases) + reverse)
+            for call in calls if sizes.exchanges else ():
+                if call.gathered:
+                    self._exchanged.setdefault((call.gathered, False), len(self._phases))
+                if call.scattered:
+                    self._exchanged.pop((call.scattered, True), None)
+                    self._exchanged[call.scattered, True] = len(self._phases) + 1
             self._phases.append((sizes.atoms, tile.atoms, self._runs(calls)))
         self._phases += self._summing()
 
@@ -129,7 +137,7 @@ class Placement:
             def final(one: Argument | _Place, local: Mapping[str, Argument] = local) -> Argument:
                 if isinstance(one, Argument):
                     return one
-                return local.get(one.buffer) or _given(WORKSPACE, shared[one.buffer], one.tile_bytes)
+                return local.get(one.buffer) or _given(WORKSPACE, shared[one.buffer] + one.offset, one.tile_bytes)
 
             done = (
                 Run(problem, {n: final(one) for n, one in given.items()}, ordered) for problem, given, ordered in runs
@@ -140,9 +148,7 @@ class Placement:
     def exchanges(self) -> tuple[Exchange, ...]:
         offsets = {buffer.name: buffer.offset for buffer in self.shared}
         found = self._exchanged.items()
-        return tuple(
-            sorted(Exchange(at, back, offsets[n], self._pitches[n], self._widths[n]) for (n, back), at in found)
-        )
+        return tuple(Exchange(at, back, offsets[n], self._pitches[n], self._widths[n]) for (n, back), at in found)
 
     def _row_bytes(self, name: str) -> int:
         return self._pitches[name] * self._itemsize
@@ -162,12 +168,12 @@ class Placement:
         tile = rows if self._gpu else _LIGHT_TILE
         return rows, tile, [self._routine(name, tile, more, width)]
 
-    def _clearing(self, name: str) -> _Phase:
+    def _clearing(self, name: str, first: int) -> _Phase:
         rows: _Arguments = {
-            "target": _Place(name, _LIGHT_TILE * self._row_bytes(name)),
+            "target": _Place(name, _LIGHT_TILE * self._row_bytes(name), first * self._row_bytes(name)),
             "target_stride": Argument(self._pitches[name]),
         }
-        return self._over_rows("clear", self._sizes.senders, rows, self._widths[name])
+        return self._over_rows("clear", self._sizes.senders - first, rows, self._widths[name])
 
     def _measuring(self) -> _Phase:
         return self._over_rows("measure", self._sizes.atoms, {"species_count": Argument(self._sizes.species)})
