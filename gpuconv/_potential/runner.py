@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 
 from .._graph.candidates import Candidates
 from ..interop.device import Device
-from ..kernels.codegen.routines import CELL_WIDTH
+from ..kernels.codegen.routines import CELL_WIDTH, Routine
 from ..kernels.form.settings import Settings
-from ..kernels.ir.script import Script
+from ..kernels.ir.script import Phase, Script
 from ..kernels.memo import Memo
 from ..kernels.program import lists
 from ..kernels.program.layout import Layout, lay_out, roomy, with_room
@@ -25,6 +25,7 @@ from .layers import Reals
 from .lowering import Lowered
 
 _KEPT_BYTES, _BYTES_PER_RUN = 16 << 20, 8 << 10
+_NO_IMAGES = np.zeros(0, np.int32)
 
 
 class _Ready(NamedTuple):
@@ -53,13 +54,25 @@ class Runner:
         self._lowered: Any = None
         self._ready: tuple[Settings, _Ready] | None = None
 
-    def set_atoms(self, lowered: Lowered, species: NDArray[Any], structures: NDArray[Any], count: int) -> None:
-        """Each atom is in one of `count` structures. `species` has those of any ghosts too, after the atoms'."""
+    def set_atoms(
+        self,
+        lowered: Lowered,
+        species: NDArray[Any],
+        structures: NDArray[Any],
+        count: int,
+        originals: NDArray[Any] = _NO_IMAGES,
+    ) -> None:
+        """Each atom is in one of `count` structures.
+
+        Species, positions and forces are those of the atoms, then of any ghosts, then of any *images*. An image has
+        a position and a force of its own, but shares the rows of an atom or a ghost: its entry in `originals`.
+        """
         self._ready, runs = None, lists.runs_of(structures, count)
-        self._species, every = species.astype(np.int32), np.arange(len(species))
+        self._species, every = species.astype(np.int32), np.arange(len(species) - len(originals), dtype=np.int32)
+        self._images, self._rows = len(originals), np.concatenate([every, originals], dtype=np.int32)
         self.sizes = Sizes(
             len(structures),
-            len(species),
+            len(every),
             0,
             len(lowered.references),
             count,
@@ -72,7 +85,7 @@ class Runner:
                 "species_in_order": species,
                 "structures": structures,
                 "order": every,
-                "places": every,
+                "places": self._rows,
                 **runs,
             }
         )
@@ -81,7 +94,7 @@ class Runner:
         self._lowered = lowered
 
     def set_edges(self, edges: Candidates | None) -> None:
-        """None lets go of the last ones. The offsets have a row for each ghost too, which is empty."""
+        """None lets go of the last ones. The offsets have a row for each ghost and image too, which is empty."""
         self._ready, self._edges = None, edges
         for name in () if self._gpu else ("senders", "shifts", "by_sender"):
             self._arrays.pop(name, None)
@@ -100,7 +113,10 @@ class Runner:
         return not self._gpu and self.sizes.atoms > self.device.runtime.tuning.tile_atoms
 
     def step(self, positions: Reals, cells: Reals, order: NDArray[np.int32] | None, settings: Settings) -> Any:
-        """The device's array of `results_length`, which the next step overwrites. Tiles take the atoms in `order`."""
+        """The device's array of `results_length` and the images' forces, which the next step overwrites.
+
+        Tiles take the atoms in `order`. With ghosts or images it is None, and the caller numbers the atoms well.
+        """
         rows = np.empty((len(cells), CELL_WIDTH))
         with np.errstate(divide="ignore"):
             rows[:, :9], rows[:, 9], rows[:, 10] = cells.reshape(-1, 9), 1 / volumes(cells), self._cutoff
@@ -149,7 +165,7 @@ class Runner:
             else:
                 self._arrays[name], self._addresses[name] = array, self.device.address(array)
         self._changed.clear()
-        self._reserve(queue, "results", results_length(self.sizes), np.float64)
+        self._reserve(queue, "results", results_length(self.sizes) + 3 * self._images, np.float64)
 
     def _reserve(self, queue: Queue, name: str, length: int, dtype: Any) -> None:
         if (old := self._arrays.get(name)) is None or len(old) < length:
@@ -161,12 +177,14 @@ class Runner:
         """The layout that these sizes last had, unless the edges have outgrown it."""
         assert self._edges is not None
         sizes, runtime, program = self.sizes, self.device.runtime, self._lowered.program
-        edges = self._edges.offsets[: sizes.atoms + 1], self._edges.senders, sizes.senders
+        # A CPU's kernels look up an image's rows themselves.
+        senders = self._rows[self._edges.senders] if self._gpu and self._images else self._edges.senders
+        edges = self._edges.offsets[: sizes.atoms + 1], senders, sizes.senders
 
         def room(atoms: int) -> Tile:
             return roomy(lists.least_tile(*edges, atoms, self._gpu), sizes)
 
-        ready = self._layouts.get(key := (self._lowered.digest, sizes, settings))
+        ready = self._layouts.get(key := (self._lowered.digest, sizes, self._images, settings))
         if ready:
             least = lists.least_tile(*edges, ready.layout.tile.atoms, self._gpu)
             if len(self._edges.senders) > ready.candidates or any(map(int.__gt__, least, ready.layout.tile)):
@@ -174,12 +192,7 @@ class Runner:
         if not ready:
             sizes = sizes._replace(candidates=with_room(len(self._edges.senders)))
             layout = lay_out(program, runtime.tuning, sizes, room, settings, runtime.workers(settings.threads))
-            phases = [
-                phase._replace(
-                    runs=tuple(run._replace(code=cache.loaded(runtime, run.code, False)) for run in phase.runs)
-                )
-                for phase in layout.script.phases
-            ]
+            phases = list(map(self._loaded, layout.script.phases))
             stretches = pairwise([0, *(exchange.phase for exchange in layout.exchanges), len(phases)])
             scripts = (Script(tuple(phases[begin:end]), layout.script.variables) for begin, end in stretches)
             launches = [
@@ -190,6 +203,14 @@ class Runner:
         if self._gpu:
             self._set_indices(lists.tile_lists(*edges, ready.layout.tile))
         return ready
+
+    def _loaded(self, phase: Phase) -> Phase:
+        """With its code. Images have no place in a layout, and only their forces are summed."""
+        if phase.runs[0].code == Routine("sum_forces", self._lowered.program.dtype):
+            rows = phase.rows + self._images
+            phase = phase._replace(rows=rows, tile=rows if self._gpu else phase.tile)
+        runs = (run._replace(code=cache.loaded(self.device.runtime, run.code, False)) for run in phase.runs)
+        return phase._replace(runs=tuple(runs))
 
 
 def volumes(cells: Reals) -> Reals:
