@@ -1,0 +1,94 @@
+"""A Potential as LAMMPS's pair style, on any number of ranks."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import re
+import reprlib
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from .._arguments import choice, instance
+from .._options import Options, options_or_default
+from .._potential import elements as symbols
+from .._potential.potential import Potential
+from ..interop import cupy
+from ..interop.device import Device
+from ..interop.numpy import host_device
+from ..kernels.form.settings import Settings
+from ._domain import Domain
+from ._instance import Instance
+from ._pair import Pair
+from ._ranks import Ranks
+
+__all__ = ["attach"]
+
+
+def attach(
+    lmp: Any,
+    potential_or_path: Potential | str | os.PathLike[str],
+    elements: Sequence[str | int] | str,
+    device: str = "cpu",
+    *,
+    overlay: str = "",
+    options: Options | None = None,
+) -> None:
+    """Takes the place of `pair_style` and `pair_coeff`. Every rank calls it, once the box exists.
+
+    Args:
+        lmp: a `lammps.lammps`, or the `SELF` of an input script's `python` command.
+        potential_or_path: a Potential, or a file from `gpuconv convert`, which then runs in float32.
+        elements: a symbol or an atomic number for each atom type, or one string of symbols. "NULL" leaves a type out.
+        device: "cpu", or "cuda", with which the ranks on a host take its GPUs in turn.
+        overlay: further styles for `pair_style hybrid/overlay`, such as "zbl 1.0 2.0". Give their `pair_coeff` after.
+        options: see `Options`. By default a rank has as many threads as LAMMPS has: `OMP_NUM_THREADS`, or one.
+    """
+    lammps = Instance(lmp)
+    ranks = Ranks(lammps.communicator())
+    turn = ranks.number_on_host()
+    with ranks.together() as alike:
+        lammps.refuse_unfit()
+        if not isinstance(potential := potential_or_path, Potential):
+            is_path = isinstance(potential, str | os.PathLike)
+            potential = Potential.load(potential) if is_path else instance("potential_or_path", potential, Potential)
+        numbers = _numbers(elements, lammps.setting("ntypes"))
+        found = _gpu(turn) if (gpu := choice("device", device, ("cpu", "cuda")) == "cuda") else host_device()
+        # A known element stands in for NULL, so that an error has the right index.
+        known = next((number for number in numbers if number in potential.elements), potential.elements[0])
+        lowered = potential._lower(np.array([number or known for number in numbers]), None, "elements", gpu)[0]
+        if not (isinstance(overlay, str) and re.fullmatch(r"[\w ./+-]*", overlay, re.ASCII)):
+            raise ValueError(f"overlay is {reprlib.repr(overlay)}; expected pair styles and their arguments, on a line")
+        if taken := {"mliap", "zero"}.intersection(overlay.split()):
+            raise ValueError(f"overlay has {min(taken)}; expected other pair styles, as the potential uses that one")
+        options = options_or_default(options)
+        settings = Settings(*replace(options, threads=options.threads or lammps.setting("nthreads"))._key)
+        digest = hashlib.sha256(potential._save()["file"]).hexdigest()[:12] if ranks.size > 1 else ""
+        alike.update(potential_or_path=f"{potential} {digest}", elements=numbers, device=device, overlay=overlay)
+    domain = Domain(lowered, potential.cutoff, found, settings, ranks)
+    Pair(lammps, ranks, domain).install(numbers, potential.cutoff, overlay)
+
+
+def _gpu(turn: int) -> Device:
+    """It touches no other, since a rank would hold memory on each that it had used."""
+    try:
+        return cupy.device_at(turn % cupy.library().cuda.runtime.getDeviceCount())
+    except RuntimeError as error:
+        raise RuntimeError(f"device is 'cuda', but no GPU can be used: {error}") from error
+
+
+def _numbers(elements: Any, types: int) -> list[int]:
+    """Each type's atomic number, or 0 for NULL."""
+    given = elements.split() if isinstance(elements, str) else elements
+    if not isinstance(given, Sequence | np.ndarray):
+        raise TypeError(f"elements is {reprlib.repr(elements)}; expected a list of symbols or atomic numbers")
+    if len(given) != types:
+        raise ValueError(f"elements has {len(given)} entries; expected {types}: one for each of LAMMPS's atom types")
+    null = [isinstance(element, str) and element == "NULL" for element in given]
+    if all(null):
+        raise ValueError("elements has only NULL; expected an element for at least one atom type")
+    numbers = symbols.numbers_of("elements", [1 if out else one for one, out in zip(given, null, strict=True)])
+    return [0 if out else number for number, out in zip(numbers, null, strict=True)]

@@ -1,0 +1,104 @@
+"""Reads one LAMMPS through its Python module, and refuses the settings under which results would be wrong."""
+
+from __future__ import annotations
+
+import ctypes
+import importlib
+import weakref
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..interop import type_name
+from ._domain import Neighbours
+
+_UNITS = {"metal": 1.0, "real": 1.602176634e-19 * 6.02214076e23 / 4184}
+"""1 eV in the units whose lengths are in Å."""
+_OLDEST = 20250722
+# The bits above these say how two atoms are bonded.
+_NEIGHBOUR_MASK = 0x1FFFFFFF
+_VIRIAL_BY_PAIRS, _VIRIAL_BY_ATOM = 1, 4 | 8
+
+
+class Instance:
+    def __init__(self, lmp: Any) -> None:
+        is_self = type(lmp).__name__ == "PyCapsule"
+        if not (is_self or hasattr(lmp, "find_pair_neighlist")):
+            raise TypeError(f"lmp has type {type_name(lmp)}; expected a lammps.lammps, or the SELF of a python command")
+        lmp = importlib.import_module("lammps").lammps(ptr=lmp) if is_self else lmp
+        if not lmp.lmp:
+            raise ValueError("lmp is closed; expected an open LAMMPS")
+        self.address: int = lmp.lmp.value
+        self.owner = weakref.ref(lmp) if lmp.opened else None
+        """LAMMPS holds this object, which must not keep alive the one that would close it."""
+        self.lmp = weakref.proxy(lmp) if lmp.opened else lmp
+
+    def setting(self, name: str) -> int:
+        return self.lmp.extract_setting(name)  # type: ignore[no-any-return]
+
+    def communicator(self) -> Any:
+        if (size := self.setting("world_size")) == 1:
+            return None
+        if (communicator := self.lmp.get_mpi_comm()) is None:
+            raise RuntimeError(f"LAMMPS has {size} ranks, and finds no mpi4py; expected one built with the same MPI")
+        return communicator
+
+    def refuse_unfit(self) -> None:
+        """What cannot change while the box exists."""
+        lmp = self.lmp
+        if lmp.version() < _OLDEST:
+            raise RuntimeError(f"LAMMPS has version {lmp.version()}; expected {_OLDEST} or later")
+        if not hasattr(lmp.lib, "PyInit_mliap_unified_couple"):
+            raise RuntimeError("LAMMPS lacks ML-IAP's unified interface; expected a build with MLIAP_ENABLE_PYTHON")
+        if self.setting("kokkos_active") > 0:
+            raise ValueError("LAMMPS runs with -kokkos on; expected it off: device='cuda' needs no Kokkos")
+        if not self.setting("box_exist"):
+            raise ValueError("LAMMPS has no box yet; expected attach after create_box, read_data or read_restart")
+        if (units := lmp.extract_global("units")) not in _UNITS:
+            raise ValueError(f"LAMMPS has units {units}; expected units {' or '.join(_UNITS)}")
+        self.unit = _UNITS[units]
+
+    def refuse_settings(self) -> None:
+        """What a script may change between runs. LAMMPS itself refuses `newton off`."""
+        value = self.lmp.extract_global
+        weights = zip(value("special_lj")[1:], value("special_coul")[1:], strict=True)
+        if value("nbonds") and (0, 0) in weights:
+            raise ValueError(
+                "special_bonds has a weight of 0, which hides bonded atoms from the potential; "
+                "expected special_bonds lj/coul 1 1 1, or a tiny weight such as 1e-100 in place of each 0"
+            )
+        if self.lmp.find_pair_neighlist("zero") < 0:
+            raise ValueError("pair_style zero has no neighbour list; expected the pair_coeff that attach gave it")
+
+    @staticmethod
+    def refuse_virial(flags: int) -> None:
+        """Only the total is right, and only as LAMMPS finds it from forces and positions."""
+        if flags & _VIRIAL_BY_ATOM:
+            raise ValueError("compute stress/atom asks for a virial for each atom; expected compute pressure alone")
+        if flags & _VIRIAL_BY_PAIRS:
+            raise ValueError(
+                "LAMMPS asks for the virial pair by pair; expected no pair_modify nofdotr, no run_style respa, "
+                "and no overlay whose style needs that"
+            )
+
+    def per_atom(self, name: str) -> NDArray[Any]:
+        """LAMMPS's own "id" or "x", of atoms and ghosts."""
+        if count := self.setting("nall"):
+            return self.lmp.numpy.extract_atom(name, nelem=count)  # type: ignore[no-any-return]
+        return np.zeros((0, 3)) if name == "x" else np.zeros(0, np.int64)
+
+    def neighbours(self) -> Neighbours:
+        lmp, number = self.lmp, self.lmp.find_pair_neighlist("zero")
+        atom, count, first = ctypes.c_int(), ctypes.c_int(), ctypes.POINTER(ctypes.c_int)()
+        # The module's wrapper of this function takes several times as long for each atom.
+        fetch, handle, results = lmp.lib.lammps_neighlist_element_neighbors, lmp.lmp, (atom, count, first)
+        atoms, counts, senders = [], [], bytearray()
+        for row in range(lmp.get_neighlist_size(number)):
+            fetch(handle, number, row, *results)
+            atoms.append(atom.value)
+            counts.append(count.value)
+            senders += ctypes.string_at(first, 4 * count.value)
+        return Neighbours(
+            np.array(atoms, int), np.array(counts, int), np.frombuffer(senders, np.int32) & _NEIGHBOUR_MASK
+        )

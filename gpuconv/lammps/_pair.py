@@ -1,0 +1,104 @@
+"""The object that ML-IAP's unified interface calls at each step.
+
+ML-IAP allocates the product of a rank's atoms and the pairs within its cutoff: 120 GB for 32,768 atoms of silicon. So
+it is given almost no cutoff. Beside it, `pair_style zero` has the real one, and brings the ghosts and the list.
+"""
+
+from __future__ import annotations
+
+import importlib
+import weakref
+from itertools import combinations_with_replacement
+from typing import Any
+
+import numpy as np
+
+from .._potential.elements import SYMBOLS
+from .._potential.skin import ONE_PLACE
+from ._domain import Domain
+from ._instance import Instance
+from ._ranks import Ranks
+
+ATTACHED = weakref.WeakValueDictionary[int, "Pair"]()
+"""The latest of each LAMMPS, by its address."""
+
+
+class _Unattached:
+    """What `EXISTS` means after `attach`. It is the whole process's, and no other LAMMPS may find a Pair there."""
+
+    ndescriptors = nparams = 1
+    element_types = SYMBOLS[1:]
+    rcutfac = ONE_PLACE / 2
+    """Half of ML-IAP's cutoff."""
+
+    def compute_descriptors(self, data: Any) -> None:
+        """All is done with the forces."""
+
+    compute_gradients = compute_descriptors
+
+    def compute_forces(self, data: Any) -> None:
+        raise ValueError("pair_style mliap has been given again; expected attach, with overlay for further styles")
+
+
+class Pair(_Unattached):
+    def __init__(self, lammps: Instance, ranks: Ranks, domain: Domain) -> None:
+        self._lammps, self._ranks, self.domain = lammps, ranks, domain
+        self._age: float = np.inf
+
+    def install(self, numbers: list[int], cutoff: float, overlay: str) -> None:
+        """`numbers` has each type's atomic number, or 0 for NULL."""
+        lmp, mliap = self._lammps.lmp, importlib.import_module("lammps.mliap")
+        try:
+            importlib.import_module("mliap_unified_couple")  # It is built into the Python that `lmp` embeds.
+        except ImportError:
+            mliap.activate_mliappy(lmp)
+        self.element_types = [SYMBOLS[number] for number in sorted(set(numbers) - {0})]
+        mliap.load_unified(self)
+        try:
+            lmp.command("pair_style none")
+            lmp.command(f"pair_style hybrid/overlay mliap unified EXISTS 0 zero {float(cutoff)!r} full {overlay}")
+        finally:
+            mliap.load_unified(_Unattached())
+        lmp.command(f"pair_coeff * * mliap {' '.join(SYMBOLS[number] if number else 'NULL' for number in numbers)}")
+        for pair in combinations_with_replacement([at + 1 for at, number in enumerate(numbers) if number], 2):
+            lmp.command(f"pair_coeff {pair[0]} {pair[1]} zero")
+        # ML-IAP never lets go of this object, so it is emptied once it is replaced or its LAMMPS is gone.
+        if old := ATTACHED.get(self._lammps.address):
+            vars(old).clear()
+        ATTACHED[self._lammps.address] = self
+        if self._lammps.owner:
+            weakref.finalize(self._lammps.owner(), vars(self).clear).atexit = False
+
+    def compute_forces(self, data: Any) -> None:
+        lammps, age = self._lammps, self._lammps.setting("neigh_ago")
+        # These are alike on all ranks, so all raise, and LAMMPS can stop the run in its own way.
+        lammps.refuse_virial(data.vflag)
+        if renewed := age == 0 or age < self._age:
+            lammps.refuse_settings()
+        with self._ranks.or_abort():
+            tags, positions = lammps.per_atom("id"), lammps.per_atom("x")
+            self._age = np.inf
+            _refuse_positions(data, tags, positions)
+            if renewed:
+                self._renew(data, tags, positions)
+            elif not np.array_equal(tags, self._tags):
+                raise ValueError("atoms have changed since the last neighbour list; expected a run with pre yes")
+            self._age, data.energy = age, 0.0
+            if data.nlistatoms:
+                energies = self.domain.step(data.elems, positions, data.f, lammps.unit)
+                data.eatoms, data.energy = energies, energies.sum()
+
+    def _renew(self, data: Any, tags: Any, positions: Any) -> None:
+        neighbours, self._tags = self._lammps.neighbours(), tags.copy()
+        if not np.array_equal(neighbours.atoms, data.iatoms if data.nlistatoms else []):
+            raise ValueError("pair_coeff gives mliap and zero different atoms; expected those that attach gave them")
+        self.domain.set_neighbours(neighbours, tags, positions)
+
+
+def _refuse_positions(data: Any, tags: Any, positions: Any) -> None:
+    if not np.isfinite(positions).all():
+        at = np.argwhere(~np.isfinite(positions))[0, 0]
+        raise ValueError(f"atom {tags[at]} is at {positions[at].tolist()}; expected finite numbers")
+    if data.npairs:
+        first, second = tags[data.pair_i[0]], tags[data.pair_j[0]]
+        raise ValueError(f"atoms {first} and {second} are at one place; expected them at least {ONE_PLACE:g} Å apart")
