@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from .. import Options
 from .._arguments import choice, integer
-from .._bench import model_studies, model_table, models, problems, ranks, structures, systems
+from .._bench import lammps, model_studies, model_table, models, problems, ranks, structures, systems
 from .._bench.engines import ENGINES
 from .._bench.peers import ADAPTERS, PEERS
 from .._bench.run import Benchmark, run
@@ -19,7 +19,7 @@ from ..interop import named_device
 from .parser import DEFAULT_ATOMS, DEFAULT_PROBLEM, TURNS, make_parser
 
 _FINE = ("ok", "not installed")
-_WITH_MODEL = ("no_stock", "engines", "runs", "turns", "lean", "steps")
+_WITH_MODEL = ("no_stock", "engines", "runs", "turns", "lean", "steps", "lammps")
 
 
 def command(arguments: argparse.Namespace) -> int:
@@ -40,6 +40,8 @@ def command(arguments: argparse.Namespace) -> int:
     for name in () if arguments.model else _WITH_MODEL:
         if getattr(arguments, name) is not None and getattr(arguments, name) is not False:
             raise ValueError(f"--{name.replace('_', '-')} is given alone; expected it with --model")
+    if arguments.lammps:
+        return _bench_lammps(arguments)
     if arguments.ranks is not None:
         return _bench_ranks(arguments, names)
     named_device(arguments.device)
@@ -73,15 +75,27 @@ def command(arguments: argparse.Namespace) -> int:
     return int(any(one["status"] not in _FINE for table in tables for name, one in table.items() if name in ours))
 
 
-def _bench_models(arguments: argparse.Namespace, studies: Sequence[str]) -> int:
+def _refuse_unused(arguments: argparse.Namespace, used: Sequence[str], reason: str) -> None:
     defaults = vars(make_parser().parse_args(["bench"]))
-    used = {"model", "study", "atoms", "device", "threads", "seconds", "timeout", "json", *_WITH_MODEL}
-    for name in sorted(defaults.keys() - used):
+    for name in sorted(defaults.keys() - {"model", "atoms", "threads", "seconds", "timeout", "json", *used}):
         if (value := getattr(arguments, name)) != defaults[name]:
-            option = "STRUCTURE" if name == "structure" else f"--{name}"
-            raise ValueError(
-                f"{option} is {value}; expected none with --model, which runs its own structures in float32"
-            )
+            option = "STRUCTURE" if name == "structure" else f"--{name.replace('_', '-')}"
+            raise ValueError(f"{option} is {value}; expected none with {reason}")
+
+
+def _bench_lammps(arguments: argparse.Namespace) -> int:
+    _refuse_unused(arguments, ("lammps", "ranks"), "--lammps, which runs silicon on the CPU in float32")
+    if len(arguments.model) > 1:
+        raise ValueError(f"--model is {', '.join(arguments.model)}; expected one, with --lammps")
+    count = 1 if arguments.ranks is None else integer("--ranks", arguments.ranks, 1, ranks.MOST_RANKS)
+    atoms = lammps.DEFAULT_ATOMS if arguments.atoms is None else arguments.atoms
+    results = lammps.run(arguments.model[0], count, atoms, arguments.threads, arguments.seconds, arguments.timeout)
+    print(json.dumps(results, indent=2) if arguments.json else lammps.render(results))
+    return int(results["status"] != "ok")
+
+
+def _bench_models(arguments: argparse.Namespace, studies: Sequence[str]) -> int:
+    _refuse_unused(arguments, ("study", "device", *_WITH_MODEL), "--model, which runs its own structures in float32")
     _, runs, engines = model_studies.STUDIES[studies[0]] if studies else (None, str(DEFAULT_ATOMS), ENGINES)
     if arguments.atoms is not None:
         if arguments.runs is not None:

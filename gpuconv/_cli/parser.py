@@ -57,6 +57,7 @@ def make_parser() -> argparse.ArgumentParser:
     )
     add("--steps", type=int, help=f"of --study drift (default: {model_studies.DEFAULT_STEPS})")
     add("--ranks", type=int, metavar="N", help=f"compare N processes with one (default atoms: {ranks.DEFAULT_ATOMS})")
+    add("--lammps", action="store_true", help="with --model, or a converted file in its place, run --ranks in LAMMPS")
     add("--seconds", type=float, default=4.0, help="time spent timing each contender (default: 4)")
     add("--timeout", type=float, default=900.0, help="seconds after which a contender is stopped (default: 900)")
     add("--json", action="store_true", help="print the results as JSON")
