@@ -1,6 +1,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+# A conda environment, with a Python of its own.
+LAMMPS := $(abspath $(VENV))/lammps
 PIP := $(BIN)/python -m pip install --quiet
 
 # MACE pins an e3nn that SevenNet refuses, so it lives in a folder that goes ahead of the environment.
@@ -10,7 +12,8 @@ ONE_THREAD := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1
 # Most of the tests' time goes in LLVM, NVRTC and g++, which are up to a fifth faster with huge pages and longer free lists.
 MALLOC := GLIBC_TUNABLES=glibc.malloc.hugetlb=1:glibc.malloc.top_pad=67108864:glibc.malloc.mmap_threshold=33554432:glibc.malloc.tcache_count=20000
 # The tests start many Pythons, each of which would compile gpuconv again if no bytecode were kept.
-PYTEST := $(ONE_THREAD) $(MALLOC) PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest
+TESTING := $(ONE_THREAD) $(MALLOC) PYTHONDONTWRITEBYTECODE=
+PYTEST := $(TESTING) $(BIN)/python -m pytest
 WORKERS := -n auto --maxprocesses 8 --dist worksteal
 
 .PHONY: run test test-main test-mace quick lint bench bench-models bench-potential bench-drift bench-million gpu-check
@@ -21,6 +24,7 @@ run: $(VENV)/.run
 
 test: $(VENV)/.test $(VENV)/.mace
 	$(MAKE) --no-print-directory --keep-going --jobs test-main test-mace
+	@$(if $(filter test-lammps,$(MAKECMDGOALS)),,echo 'The tests of LAMMPS are left out: make test-lammps runs them.')
 
 test-main:
 	GPUCONV_MODELS=sevennet,nequip $(PYTEST) $(WORKERS) $(ARGS)
@@ -29,6 +33,15 @@ test-main:
 test-mace:
 	output=$$(GPUCONV_MODELS=mace $(WITH_MACE) $(PYTEST) -p no:cacheprovider tests/models $(ARGS) 2>&1); \
 		status=$$?; printf '\n%s\n' "$$output"; exit $$status
+
+.PHONY: test-lammps bench-lammps
+test-lammps: $(LAMMPS)/.ready $(LAMMPS)/7net-0.safetensors
+	output=$$($(TESTING) $(LAMMPS)/bin/python -m pytest -p no:cacheprovider tests/lammps $(ARGS) 2>&1); \
+		status=$$?; printf '\n%s\n' "$$output"; exit $$status
+
+# The figures in docs/lammps.md.
+bench-lammps: $(LAMMPS)/.ready $(VENV)/.test
+	PATH="$(LAMMPS)/bin:$$PATH" $(BIN)/gpuconv bench --model 7net-0 --lammps --ranks 2
 
 # The cheap tests of each layer, on both back ends, with no mypy, whole model or notebook.
 QUICK := $(addprefix tests/,calls conv/test_conv.py contraction/test_arrays.py emulator graph irreps nn radial/test_table.py \
@@ -107,6 +120,18 @@ $(VENV)/.mace: $(VENV)/.test
 		configargparse gitdb GitPython h5py orjson prettytable python-hostlist smmap torch-ema
 	rm -rf $(VENV)/mace/tests
 	touch $@
+
+# It takes gpuconv from the checkout, and so installs beside the other environment without waiting for it.
+$(LAMMPS)/.ready:
+	@command -v micromamba > /dev/null || { echo 'LAMMPS comes from conda-forge, and micromamba is not on PATH.' \
+		'See https://mamba.readthedocs.io/en/latest/installation/micromamba-installation.html' >&2; exit 1; }
+	MAMBA_REGISTER_ENVS=false micromamba create --yes --quiet --root-prefix $(LAMMPS)-packages --prefix $(LAMMPS) \
+		--override-channels --channel conda-forge 'lammps=2025.07.22=cpu_py311_*mpi_openmpi*' mpi4py pip
+	$(LAMMPS)/bin/python -m pip install --quiet --no-compile llvmlite tqdm safetensors threadpoolctl ase vesin pytest
+	touch $@
+
+$(LAMMPS)/7net-0.safetensors: $(LAMMPS)/.ready $(VENV)/.test
+	$(ONE_THREAD) $(BIN)/python -m gpuconv convert 7net-0 $@
 
 $(VENV)/.peers: $(VENV)/.test
 	$(PIP) -e '.[peers]'

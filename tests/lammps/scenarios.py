@@ -1,0 +1,196 @@
+"""What users do with LAMMPS. Each scenario yields states. `mpirun` runs this file, and each rank saves its parts."""
+
+import pickle
+import sys
+from pathlib import Path
+
+import numpy as np
+
+import gpuconv
+from gpuconv.lammps import _domain, attach
+
+from .systems import ELEMENTS, MACE, MEASURE, SEVENNET, crystal, opened, potential, state
+
+# The drift carries atoms across ranks and boundaries.
+MOVING = """
+velocity all create 1200 3 loop geom
+velocity all set 12 9 7 sum yes units box
+neighbor 1.0 bin
+fix move all nve
+"""
+SCENARIOS = {}
+
+
+def scenario(model=MACE):
+    return lambda function: SCENARIOS.setdefault(function.__name__, (function, model))[0]
+
+
+def start(lmp, model=MACE, elements=ELEMENTS, **keywords):
+    attach(lmp, potential(model), elements, **keywords)
+    lmp.commands_string(MEASURE)
+
+
+def after(lmp, commands, elements=ELEMENTS):
+    lmp.commands_string(commands)
+    return state(lmp, elements)
+
+
+@scenario(SEVENNET)
+def silicon(lmp, folder):
+    crystal(lmp, region="block 0 2 0 2 0 2", types=1, rattle="0.1 0.1 0.1")
+    start(lmp, SEVENNET, ["Si"])
+    first = after(lmp, f"{MOVING}run 0")
+    yield first | {"velocities": dict(zip(first["ids"], lmp.numpy.extract_atom("v").tolist(), strict=False))}
+    totals = [lmp.get_thermo("etotal")]
+    for _ in range(10):
+        lmp.command("run 20 pre no post no")
+        totals.append(lmp.get_thermo("etotal"))
+    yield state(lmp) | {"totals": totals}
+
+
+@scenario()
+def repulsion(lmp, folder):
+    crystal(lmp, "atom_modify sort 10 2.0", lattice="diamond 4.2")
+    start(lmp)
+    yield after(lmp, f"{MOVING}run 0")
+    renewals, plain = [], _domain.Domain.set_neighbours
+    _domain.Domain.set_neighbours = lambda *arguments: renewals.append(plain(*arguments))
+    last = after(lmp, "run 200")
+    _domain.Domain.set_neighbours = plain
+    yield last | {"renewals": len(renewals), "builds": lmp.get_thermo("nbuild")}
+
+
+@scenario("forked")
+def shared_values(lmp, folder):
+    """With several tiles on each rank, and two threads."""
+    crystal(lmp, region="block 0 4 0 4 0 4")
+    start(lmp, "forked", options=gpuconv.Options(threads=2))
+    yield after(lmp, f"{MOVING}run 2")
+
+
+@scenario()
+def changing_boxes(lmp, folder):
+    crystal(lmp, region="prism 0 2 0 2 0 1 0.9 -0.4 0.3")
+    start(lmp)
+    yield after(lmp, f"{MOVING}unfix move\nfix move all npt temp 900 900 0.1 tri 0 0 0.5\nrun 15")
+    yield after(lmp, "unfix move\nfix move all nve\nfix shear all deform 2 xy delta 3 units box\nrun 14")
+    yield after(lmp, "unfix shear\nfix relax all box/relax iso 0\nminimize 0 0 5 15")
+
+
+@scenario()
+def cell_within_the_cutoff(lmp, folder):
+    crystal(lmp, region="block 0 1 0 1 0 1", lattice="fcc 3.1")
+    start(lmp)
+    yield after(lmp, f"{MOVING}run 30")
+
+
+@scenario()
+def cluster_in_a_corner(lmp, folder):
+    """Ranks have no atoms, then get some, and then some atoms are lost."""
+    crystal(lmp)
+    lmp.command("change_box all x final -1 25 y final -1 25 z final -1 25 boundary f f f units box")
+    start(lmp)
+    yield after(lmp, "run 0")
+    yield after(lmp, f"{MOVING}velocity all set 300 300 300 units box\nthermo_modify lost ignore\nrun 60")
+
+
+@scenario()
+def atoms_come_and_go(lmp, folder):
+    crystal(lmp)
+    start(lmp)
+    yield after(lmp, f"{MOVING}run 3")
+    yield after(lmp, "group gone id 2 9 10 17\ndelete_atoms group gone compress no\nrun 3")
+    yield after(lmp, "create_atoms 2 single 2.7 2.7 2.7 units box\nset atom 5 type 1\nrun 3")
+    yield after(lmp, "fix swap all atom/swap 1 4 5 1e6 types 1 2\nrun 3")
+    yield after(lmp, "unfix swap\nrun 2\nrun 25 pre no")
+    lmp.commands_string(f'write_restart "{folder}/restart"\nclear\nread_restart "{folder}/restart"')
+    start(lmp)
+    yield after(lmp, "fix move all nve\nrun 3")
+    lmp.commands_string("delete_atoms group all\nrun 1")
+    assert lmp.get_thermo("pe") == 0
+
+
+@scenario()
+def tiles_and_lists(lmp, folder):
+    crystal(lmp, "comm_style tiled", "block 0 3 0 2 0 2")
+    start(lmp)
+    yield after(lmp, f"{MOVING}fix tiles all balance 5 0.9 rcb\nneigh_modify every 5 delay 0 check no\nrun 13")
+    yield after(lmp, "comm_modify cutoff 9 vel yes\nneighbor 0.6 nsq\nneigh_modify every 1 check yes\nrun 13")
+    yield after(lmp, "neighbor 1.0 multi\ncomm_modify mode multi\nrun 13")
+
+
+@scenario()
+def real_units_and_more_types(lmp, folder):
+    crystal(lmp, "units real", types=4)
+    start(lmp, elements="H Si O H")
+    yield after(lmp, "run 0", ["H", "Si", "O", "H"])
+
+
+@scenario()
+def sheet(lmp, folder):
+    crystal(lmp, "dimension 2", "block 0 4 0 3 -0.5 0.5", "hex 2.0", rattle="0.2 0.2 0")
+    start(lmp)
+    yield after(lmp, "run 0")
+
+
+@scenario()
+def bonded(lmp, folder):
+    crystal(lmp, "atom_style bond\nspecial_bonds lj 1e-100 1 1")
+    lmp.commands_string(f'write_data "{folder}/data"\nclear\nunits metal\natom_style bond\nspecial_bonds lj 1e-100 1 1')
+    lmp.command(f'read_data "{folder}/data" extra/bond/types 1 extra/bond/per/atom 8 extra/special/per/atom 60')
+    start(lmp)
+    yield after(lmp, "bond_style zero\nbond_coeff *\ncreate_bonds single/bond 1 1 5\nrun 0")
+
+
+@scenario()
+def overlaid(lmp, folder):
+    """Lennard-Jones on all pairs, with a longer cutoff and then a shorter one. The potential leaves out one type."""
+    elements = ["Si", "NULL", "O", "H"]
+    for style in ("lj/cut 6.5", "lj/cut 3.0"):
+        crystal(lmp, types=4)
+        start(lmp, elements=elements, overlay=style)
+        both = after(lmp, f"pair_coeff * * lj/cut 0.02 2.0\n{MOVING}run 30", elements)
+        yield both | {"other": after(lmp, f"pair_style {style}\npair_coeff * * 0.02 2.0\nrun 0", elements)}
+
+
+@scenario()
+def excluded(lmp, folder):
+    """With no neighbours, an atom has the energy of a lone one, which is then taken off."""
+    crystal(lmp, types=4)
+    start(lmp, elements=[*ELEMENTS, "H"])
+    lmp.command("group out type 4")
+    both = after(lmp, "neigh_modify exclude group out all\nrun 0", [*ELEMENTS, "NULL"])
+    lone = potential(MACE)([1, 8, 14], 20 * np.eye(3)).energies[0]
+    energies = [0 if symbol != "NULL" else lone for symbol in both["symbols"]]
+    other = {"energies": energies, "energy": 8 * lone, "forces": np.zeros((len(energies), 3)), "stress": 0}
+    yield both | {"other": both | other}
+
+
+@scenario()
+def two_instances(lmp, folder):
+    """The second lives on half of the ranks."""
+    crystal(lmp)
+    start(lmp)
+    world = lmp.get_mpi_comm()
+    with opened(comm=world and world.Split(world.rank % 2)) as second:
+        crystal(second, lattice="diamond 5.0")
+        start(second)
+        yield after(lmp, f"{MOVING}run 5")
+        found = after(second, f"{MOVING}run 5")
+    lists = ("ids", "symbols", "positions", "forces", "energies")
+    yield found | {name: [] for name in lists if world and world.rank % 2}
+    yield after(lmp, "run 5")
+
+
+def main(folder, ranks):
+    if ranks == "1":
+        sys.modules["mpi4py"] = None
+    lmp = opened()
+    found = {name: list(function(lmp, folder)) for name, (function, _) in SCENARIOS.items()}
+    Path(folder, f"{lmp.extract_setting('world_rank')}.pickle").write_bytes(pickle.dumps(found))
+    lmp.close()
+    lmp.lib.lammps_mpi_finalize()  # `finalize` would end Python too, and crash.
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
