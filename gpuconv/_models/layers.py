@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from ..nn._watch import intercepted
 from .swap import as_plain, is_a
+
+Gathered = Sequence[tuple[Tensor, Tensor]]
+"""Further columns of a network's input, each set as `rows` and `index` for `rows[index]`."""
 
 
 class LastLayer(NamedTuple):
@@ -18,15 +23,27 @@ class LastLayer(NamedTuple):
     bias: Tensor | None
 
 
-def split(network: Any, features: Tensor) -> tuple[Tensor, LastLayer | None]:
+def split(network: Any, features: Tensor, gathered: Gathered = ()) -> tuple[Tensor, LastLayer | None]:
     """The last layer's input, and that layer. If it is not known to be linear: the network's result, and None."""
     layers = _layers(network)
-    last = as_linear(layers[-1]) if layers and not intercepted(layers[-1]) else None
+    last = as_linear(layers.pop()) if layers and not intercepted(layers[-1]) else None
     if last is None:
-        return as_plain(network).forward(features), None
-    for layer in layers[:-1]:
+        return as_plain(network).forward(joined(features, gathered)), None
+    if gathered and layers and not intercepted(layers[0]) and (first := as_linear(layers[0])):
+        # The gathered columns may be a hundred times the others, so their few distinct rows are multiplied instead.
+        own, *parts = first.weight.split([features.shape[1], *(rows.shape[1] for rows, _ in gathered)])  # type: ignore[no-untyped-call]
+        products = [(rows @ part)[index] for (rows, index), part in zip(gathered, parts, strict=True)]
+        features = sum(products, features @ own) * first.scale + (0 if first.bias is None else first.bias)
+        del layers[0]
+    else:
+        features = joined(features, gathered)
+    for layer in layers:
         features = layer(features)
     return features, last
+
+
+def joined(features: Tensor, gathered: Gathered) -> Tensor:
+    return torch.cat([features, *(rows[index] for rows, index in gathered)], 1) if gathered else features
 
 
 def _layers(network: Any) -> list[Any]:

@@ -125,15 +125,14 @@ def _tabulate(live: LiveNetwork, state: TableState, lengths: Reals) -> None:
     _check_repeated(weights, live.weights(some[::-3].copy()))
     with InFloat64():
         precise = live.probe(live.embed(lengths))
-        _check_repeated(precise[:, 0], live.values(live.embed(lengths[::-3].copy())))
+        _check_repeated(precise[:, 0], live.values(lengths[::-3].copy()))
     every, table = cache(lambda: Weights(lengths, live.weights(lengths))), state["table"]
     if table is None or table.cutoff != cutoff or _mismatch(state, every(), lengths, precise):
         _fit(live, state, Weights(some, weights), every, lengths, precise)
 
-    inputs = live.embed(lengths)
-    rounded = np.abs(live.probe(inputs) - precise).max(axis=0)
+    rounded = np.abs(live.probe(live.embed(lengths)) - precise).max(axis=0)
     if not live.differentiated:
-        rounded[0] = np.maximum(rounded[0], np.abs(live.values(inputs) - precise[:, 0]).max())
+        rounded[0] = np.maximum(rounded[0], np.abs(live.values(lengths) - precise[:, 0]).max())
     if not (rounded <= state["allowed"] + _MOST_ROUNDINGS * live.rounding() * np.abs(precise).max(axis=0)).all():
         raise ValueError("it gives other weights as the model runs it than in float64, by more than rounding")
     state["allowed"] = state["allowed"] + 4 * rounded
@@ -182,7 +181,7 @@ def _check_slopes(live: LiveNetwork, lengths: Reals, precise: Reals) -> None:
     """
     (values, slopes), step = precise.T, 1e-6 * live.embedding.cutoff
     with InFloat64():
-        left, right = ((live.values(live.embed(lengths + by)) - values) / by for by in (-step, step))
+        left, right = ((live.values(lengths + by) - values) / by for by in (-step, step))
     beyond = np.abs(slopes - right) - 10 * np.abs(left - right) - 1e-3 * np.abs(right).max()
     if np.mean(beyond > 0) > 0.05:
         raise ValueError(_other_slope(lengths[beyond.argmax()]))

@@ -115,16 +115,17 @@ class LiveNetwork:
         """The NodeInputs of each species, if there are any. They stay in the model's dtype, even for a fit."""
         nodes, pairs = self.embedding.nodes, self.embedding.pairs
         if nodes is not None and pairs is not None and not self._node_rows:
-            with private.no_transforms(), torch.no_grad(), torch.autocast(self.like.device.type, enabled=False):
+            uncast = torch.autocast(self.like.device.type, enabled=False)
+            with private.no_transforms(), torch.inference_mode(False), torch.no_grad(), uncast:
                 one_hot = torch.eye(len(pairs.standing_for), dtype=self.like.dtype, device=self.like.device)
                 self._node_rows += during(None, nodes.evaluate, one_hot, *nodes.modules)
         return self._node_rows
 
-    def _joined(self, features: Tensor, ends: Tensor | None) -> Tensor:
-        """The network's whole input."""
+    def _gathered(self, ends: Tensor | None) -> layers.Gathered:
         if ends is None or not self.node_rows():
-            return features
-        return torch.cat([features, *(rows[end] for rows, end in zip(self.node_rows(), ends, strict=True))], 1)
+            return ()
+        present, places = torch.unique(ends, return_inverse=True)
+        return [(rows[present], index) for rows, index in zip(self.node_rows(), places, strict=True)]
 
     def probe(self, inputs: Inputs) -> Reals:
         """(lengths, 2): the sum of the weights along `direction`, and its slope by the model's own autograd."""
@@ -138,10 +139,12 @@ class LiveNetwork:
             found[:, 1] = 0 if slopes is None else (slopes / inputs.gains).numpy(force=True)
         return found
 
-    def values(self, inputs: Inputs) -> Reals:
+    def values(self, lengths: Reals, ends: Tensor | None = None) -> Reals:
         """The first column of `probe`, for a caller that has autograd off."""
+        rows = torch.tensor(lengths, dtype=self.like.dtype, device=self.like.device)
+        ends = self.ends(rows) if ends is None else ends
         with torch.no_grad():
-            return to_host(self._sums(*self._embedded(inputs.lengths.detach(), inputs.ends), inputs.ends))
+            return to_host(self._sums(*self._embedded(rows, ends), ends))
 
     def run(self, features: Tensor) -> None:
         """Run the network on the model's own input, only for what that does to its state."""
@@ -160,7 +163,7 @@ class LiveNetwork:
         return [(one[1:-1], _EMBEDDING_ROUNDINGS * torch.finfo(one.dtype).eps * one.abs().max()) for one in parts]
 
     def _sums(self, features: Tensor, factor: Tensor | None, ends: Tensor | None) -> Tensor:
-        rows, last = during(None, layers.split, self.network, self._joined(features, ends))
+        rows, last = during(None, layers.split, self.network, features, self._gathered(ends))
         wide = rows if last is None else last.weight
         dtype = torch.promote_types(wide.dtype, torch.float32)
         factors, offset = torch.as_tensor(direction(wide.shape[1]), dtype=dtype, device=wide.device), None
@@ -181,7 +184,7 @@ class LiveNetwork:
         with InFloat64():
             ends = self.ends(rows := torch.from_numpy(lengths))
             features, factor = self._embedded(rows, ends)
-            weights = during(None, as_plain(self.network).forward, self._joined(features, ends))
+            weights = during(None, as_plain(self.network).forward, layers.joined(features, self._gathered(ends)))
             return to_host(weights if factor is None else weights * factor)
 
     def rounding(self) -> float:

@@ -169,7 +169,7 @@ def _checked(
         what = "length alone" if survey.pairs is None else "length and species alone"
         return f"while the embedding of some edge is not a function of its {what}"
     if not live.differentiated:
-        found[:, 0] = live.values(survey.probed[key])[len(lengths) :]
+        found[:, 0] = live.values(np.concatenate([lengths, sampled.lengths]), survey.probed[key].ends)[len(lengths) :]
     for place, (pair, longest) in enumerate(zip(survey.present, survey.longest, strict=True)):
         at, probe = sampled.lengths[sampled.places == place], found[sampled.places == place]
         if (excess := fits.excess(states[pair], at, probe)).max() > 1:
