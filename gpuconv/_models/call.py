@@ -52,7 +52,7 @@ class Embedding(NamedTuple):
     """
     cutoff: float
     breaks: tuple[float, ...] = ()
-    """The lengths at which the embedding is not smooth."""
+    """The lengths at which the embedding is not smooth, or past which a table needs another spacing of knots."""
     bypassed: tuple[Module, ...] = ()
     """Modules that the model calls but `evaluate` goes around. A hook on one would be missed, so it bars a table."""
     pairs: Pairs | None = None

@@ -44,7 +44,10 @@ class MACE(ModelRole):
         numbers = np.arange(len(self.atomic_numbers) ** 2).reshape(len(self.atomic_numbers), -1)
         symmetric = nodes is None and is_a(transform, "mace", "AgnesiTransform", "SoftTransform")
         pairs = Pairs(np.minimum(numbers, numbers.T) if symmetric else numbers, _species_of_edges)
-        return Embedding((block,), partial(_evaluate_pairs, self.atomic_numbers), cutoff, pairs=pairs, nodes=nodes)
+        # A transform crowds the basis into the short lengths. With knots of their own, the long ones need far fewer.
+        breaks = () if transform is None else (cutoff / 3, 2 * cutoff / 3)
+        evaluate = partial(_evaluate_pairs, self.atomic_numbers)
+        return Embedding((block,), evaluate, cutoff, breaks, pairs=pairs, nodes=nodes)
 
     def _node_inputs(self, network: Any) -> NodeInputs | str | None:
         for number, layer in enumerate(getattr(self, "interactions", ())):
