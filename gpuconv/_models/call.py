@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from .._graph.graph import Graph
+from .._irreps.harmonics import Harmonics
 from ..interop.torch.tensors import same
 from .swap import refuse_tracing
 
@@ -69,6 +70,15 @@ class Embedded(NamedTuple):
     """What else it took, which tells the species."""
 
 
+class Hidden(NamedTuple):
+    """Harmonics that only the convolutions get, and what may stand for them there."""
+
+    y: Tensor
+    version: int
+    degrees: list[int]
+    harmonics: Harmonics
+
+
 class ModelCall:
     def __init__(self, model: Any = None, training: bool = False) -> None:
         self.model, self.training = model, training
@@ -85,6 +95,7 @@ class ModelCall:
         """For a model that passes senders and receivers separately: its layers can then share one sorted Graph."""
         self.species: tuple[Tensor, Tensor] | None = None
         """Each node's species and attributes, if those are a function of the species and the parameters alone."""
+        self.hidden: Hidden | None = None
         self._versions: list[tuple[int, bool]] = []
         self._sorted: tuple[Tensor, Graph] | None = None
 
@@ -95,6 +106,13 @@ class ModelCall:
     def edited(self) -> bool:
         """Whether something has changed the embedding in place since it was made."""
         return self.embedded is not None and _versions(self.embedded) != self._versions
+
+    def harmonics(self, y: Tensor, degrees: list[int]) -> Harmonics | None:
+        """What may stand for y in a convolution that takes harmonics of these degrees."""
+        hidden = self.hidden
+        if hidden is None or hidden.y is not y or (hidden.version, hidden.degrees) != (version(y), degrees):
+            return None
+        return hidden.harmonics
 
     def graph(self, edge_index: Tensor, senders_row: int, nodes: int) -> Graph:
         if self._sorted is None or self._sorted[0] is not edge_index or not same(self._sorted[1].num_nodes, nodes):

@@ -7,7 +7,9 @@ from typing import Any
 from torch import Tensor
 
 from .._harmonics import spherical_harmonics
-from .._irreps.harmonics import MAX_COLUMNS
+from .._irreps.harmonics import MAX_COLUMNS, Harmonics
+from ..interop.torch.tensors import concrete
+from .call import Hidden, current, version
 from .swap import Role, swap
 
 
@@ -19,7 +21,12 @@ class HarmonicsRole(Role):
     _ls_list: list[int]
 
     def forward(self, x: Tensor) -> Any:
-        return spherical_harmonics(self._ls_list, x, normalize=bool(self.normalize), normalization=self.normalization)
+        keywords: dict[str, Any] = {"normalize": bool(self.normalize), "normalization": self.normalization}
+        y, call = spherical_harmonics(self._ls_list, x, **keywords), current()
+        if call is not None and call.model is not None and concrete(x) and call.model._hides_harmonics(self):
+            # A copy, as others hold the vectors and may edit them.
+            call.hidden = Hidden(y, version(y), list(self._ls_list), Harmonics(x.clone(), **keywords))
+        return y
 
     def __getstate__(self) -> dict[str, Any]:
         """e3nn 0.6's module holds a TorchScript function, which `restore` needs but which cannot be pickled."""

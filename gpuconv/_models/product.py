@@ -13,6 +13,7 @@ from torch import Tensor
 from .._conv import conv
 from .._graph.graph import Graph
 from .._product.tensor_product import TensorProduct
+from .._radial.table import Tabulated
 from ..nn._watch import Watch, intercepted, warn_once
 from .radial import Deferred
 from .swap import Role, own_class, refuse_tracing, subclass, swap
@@ -33,7 +34,10 @@ class ProductRole(Role):
         return result
 
     def convolve(self, x: Tensor, y: Tensor, weight: Tensor | Deferred, graph: Graph) -> Tensor:
-        result: Tensor = conv(self._measured(), x, y, weight.made() if isinstance(weight, Deferred) else weight, graph)
+        tp, w, harmonics = self._measured(), weight.made() if isinstance(weight, Deferred) else weight, None
+        if isinstance(weight, Deferred) and isinstance(w, Tabulated) and tp._product.takes_harmonics:
+            harmonics = weight.call.harmonics(y, tp.irreps_in2.ls)
+        result: Tensor = conv(tp, x, y if harmonics is None else harmonics, w, graph)
         return result
 
     def fuses(self) -> bool:

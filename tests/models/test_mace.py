@@ -14,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 import gpuconv
 import gpuconv.nn
+from gpuconv._models import product
 
 from . import cases
 from .cases import STRUCTURES, accelerated
@@ -58,6 +59,43 @@ def test_hessians_by_vmap(tabulate, tolerance):
     with mock.patch.object(modules.utils, "compute_hessians_loop", side_effect=AssertionError):
         found = hessian(cases.accelerated("mace", torch.float64, tabulate))
     assert (found - right).abs().max() <= tolerance * right.abs().max()
+
+
+def test_tabulated_convolutions_get_harmonics():
+    model = accelerated("mace", tabulate=True)
+    data = cases.batch("mace", model, CRYSTAL)
+    with mock.patch.object(product, "conv", wraps=gpuconv.conv) as conv:
+        found, right = (one(dict(data), compute_edge_forces=True) for one in (model, cases.stock("mace")))
+    assert [type(call.args[2]) for call in conv.call_args_list] == [gpuconv.Harmonics] * 2
+    for key in ("forces", "edge_forces"):
+        assert (found[key] - right[key]).abs().max() <= 1e-4 * right[key].abs().max()
+
+
+@pytest.mark.parametrize("seer", ["spherical_harmonics", "interactions.1", "subclass"])
+def test_a_gradient_by_the_harmonics(seer):
+    """It has every layer's share, though only the last may have shown y, to a hook that is gone by then."""
+
+    def gradient(model):
+        seen = []
+
+        def hook(module, arguments, keywords, result):
+            seen.append(keywords.get("edge_attrs", result))
+            handle.remove()
+
+        class Keeping(type(model.interactions[1])):
+            def forward(self, **keywords):
+                seen.append(keywords["edge_attrs"])
+                return super().forward(**keywords)
+
+        if seer == "subclass":
+            model.interactions[1].__class__ = Keeping
+        else:
+            handle = model.get_submodule(seer).register_forward_hook(hook, with_kwargs=True)
+        energy = model(cases.batch("mace", model, CRYSTAL), compute_force=False)["energy"]
+        return torch.autograd.grad(energy, seen)[0]
+
+    found, right = gradient(accelerated("mace", tabulate=True)), gradient(gpuconv.restore(accelerated("mace")))
+    assert (found - right).abs().max() <= 1e-4 * right.abs().max()
 
 
 def test_torchscript_needs_restore():

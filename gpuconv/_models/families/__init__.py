@@ -26,6 +26,10 @@ class ModelRole(Role):
         """Its present embedding of the lengths for one of its radial networks, or why that cannot be tabulated."""
         raise NotImplementedError
 
+    def _hides_harmonics(self, module: Any) -> bool:
+        """Whether that module's result is seen by the convolutions alone, so nobody can ask for a gradient by it."""
+        return False
+
 
 class Family(NamedTuple):
     is_layer: Callable[[Any], bool]

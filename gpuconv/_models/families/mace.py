@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ...nn._watch import intercepted
 from ..call import Embedded, Embedding, ModelCall, NodeInputs, Pairs, current, during
 from ..product import ProductRole
 from ..swap import Role, is_a, own_class, swap
@@ -23,12 +24,22 @@ class MACE(ModelRole):
     NAME = "mace model"
     radial_embedding: Any
     node_embedding: Any
+    spherical_harmonics: Any
     atomic_numbers: Tensor
 
     def forward(self, data: Any, *arguments: Any, **keywords: Any) -> Any:
         # MACE takes no notice of `Module.training`.
         training = arguments[0] if arguments else keywords.get("training", False)
         return during(ModelCall(self, training), super().forward, data, *arguments, **keywords)
+
+    def _hides_harmonics(self, module: Any) -> bool:
+        layers: Any = getattr(self, "interactions", ())
+        return (
+            is_a(self, "mace", "MACE", "ScaleShiftMACE")
+            and module is self.spherical_harmonics
+            and all(_is_layer(layer) and isinstance(layer.conv_tp, Convolution) for layer in layers)
+            and not any(map(intercepted, [module, *layers, *(layer.conv_tp for layer in layers)]))
+        )
 
     def _embedding(self, network: Any) -> Embedding | str:
         block: Any = self.radial_embedding
@@ -131,6 +142,10 @@ class Interaction(Role):
         return during(call, super().forward, *arguments, **keywords)
 
 
+def _is_layer(module: Any) -> bool:
+    return is_a(module, "mace", *_BY_LENGTH, _ATTENTION, _NONLINEAR)
+
+
 def _fuse(layer: Any) -> None:
     swap(layer, Interaction)
     layer.conv_fusion = True
@@ -150,11 +165,4 @@ def _adopt(module: Any) -> ModelRole | None:
     return swap(module, MACE)
 
 
-FAMILY = Family(
-    lambda module: is_a(module, "mace", *_BY_LENGTH, _ATTENTION, _NONLINEAR),
-    "conv_tp",
-    "conv_tp_weights",
-    _fuse,
-    _adopt,
-    Convolution,
-)
+FAMILY = Family(_is_layer, "conv_tp", "conv_tp_weights", _fuse, _adopt, Convolution)
