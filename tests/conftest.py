@@ -57,6 +57,7 @@ def has_gpu():
 
 def pytest_addoption(parser):
     parser.addoption("--huge", action="store_true", help="also run the tests that need some 18 GB of memory")
+    parser.addoption("--thorough", action="store_true", help="also run further seeds, architectures and steps")
 
 
 def pytest_generate_tests(metafunc):
@@ -68,7 +69,7 @@ def pytest_generate_tests(metafunc):
 
 def pytest_collection_modifyitems(config, items):
     def runs(item):
-        if item.get_closest_marker("huge") and not config.getoption("--huge"):
+        if any(item.get_closest_marker(name) and not config.getoption(name) for name in ("huge", "thorough")):
             return False
         return not item.get_closest_marker("gpu") or has_gpu()
 

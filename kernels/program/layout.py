@@ -22,7 +22,7 @@ from .sizes import Sizes, Tile
 # A tile is chosen for atoms with so many edges and so many senders of their own, whatever the real numbers are: those
 # depend on the skin, and the tile decides the bits.
 _USUAL_EDGES, _USUAL_SENDERS = 64, 4
-_TILES_IN_LIMIT = 8
+_TILES_IN_LIMIT, _ENOUGH_TILES = 8, 32
 _CORE_BYTES = 8 << 20
 
 
@@ -48,6 +48,9 @@ def lay_out(
     # A GPU has memory to spare, and each further launch costs it time. Ranks would have to exchange rows again.
     calls, widths = with_reverse(program, plan_of, recompute=not (tuning.warps or sizes.exchanges))
     atoms, limit = min(sizes.atoms, tuning.tile_atoms), None if settings.default_limit else settings.workspace_limit
+    if not tuning.warps and sizes.atoms < _ENOUGH_TILES * tuning.tile_atoms:
+        # Tiles of half the size are about as quick, and give more threads some work.
+        atoms = -(-sizes.atoms // max(1, 2 * sizes.atoms // tuning.tile_atoms))
     most = settings.fusion_limit and settings.fusion_limit // (atoms * computing_size(program.dtype))
     phases = fuse(calls, widths, most)
 

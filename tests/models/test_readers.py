@@ -85,6 +85,9 @@ SHAPES = {
             "num_convolution_layer": 4,
             "use_bias_in_linear": True,
             "readout_as_fcn": True,
+            # sevenn drops its defaults for these once any checkpoint has been loaded.
+            "readout_fcn_activation": "relu",
+            "readout_fcn_hidden_neurons": [30, 30],
             "act_radial": "ssp",
             "shift": [-1.0, -2.0, -3.0, -4.0],
             "scale": 1.5,

@@ -14,6 +14,7 @@ import gpuconv
 from gpuconv._bench import potentials
 from gpuconv._cli import main
 
+from ..thorough import thorough
 from . import cases
 from .cases import STRUCTURES
 
@@ -48,18 +49,22 @@ def test_gradients_of_7net_0(exact):
     cases.assert_same_gradients("sevennet", model, cases.doubled(potentials.sevennet("7net-0").model), 1e-6)
 
 
-def test_tables_conserve_energy_as_well(calculators):
-    def energies(tabulate):
+@pytest.mark.parametrize("steps", [250, thorough(1000)])
+def test_tables_conserve_energy_as_well(calculators, exact, steps):
+    def energies(calculator):
         atoms = STRUCTURES["two atoms"][0].copy()
-        atoms.calc = copy.deepcopy(calculators[tabulate])
-        steps = VelocityVerlet(atoms, 2 * ase.units.fs).irun(1000)
-        return np.array([atoms.get_total_energy() for _ in steps]) / len(atoms)
+        atoms.calc = calculator
+        run = VelocityVerlet(atoms, 2 * ase.units.fs).irun(steps)
+        return np.array([atoms.get_total_energy() for _ in run]) / len(atoms)
 
-    without, tabulated = energies(False), energies(True)
-    drifts = [abs(run[-200:].mean() - run[:200].mean()) for run in (without, tabulated)]
+    without, tabulated = (energies(copy.deepcopy(calculators[tabulate])) for tabulate in (False, True))
+    # The integrator's own error is fifty times float32's, and an error that happened to cancel it would look good.
+    integrator = energies(gpuconv.ase.Calculator(gpuconv.Potential.from_model(exact, dtype="float64")))
+    errors = without - integrator, tabulated - integrator
+    drifts = [abs(run[-steps // 5 :].mean() - run[: steps // 5].mean()) for run in errors]
     # The energy of a step is itself known only to float32's spacing.
     rounding = float(np.spacing(np.float32(abs(without[0]))))
-    assert len(tabulated) == 1001 and drifts[1] <= drifts[0] + rounding
+    assert len(tabulated) == steps + 1 and drifts[1] <= drifts[0] + rounding
     assert tabulated.std() <= without.std() + rounding
 
 

@@ -15,8 +15,15 @@ from gpuconv.kernels.cuda.emit import emit
 from gpuconv.kernels.cuda.nvrtc import build
 
 from ...oracle import DTYPES, random_mixture, random_product
+from ...thorough import seeds, thorough
 
 ARCHITECTURES = ["sm_80", "sm_90"]
+
+
+def in_turn(cases):
+    """Each case on one architecture, and if thorough on the other too."""
+    pairs = [(case, ARCHITECTURES[n % 2], ARCHITECTURES[1 - n % 2]) for n, case in enumerate(cases)]
+    return [one for case, first, second in pairs for one in ((case, first), thorough(case, second))]
 
 
 def resources(source, target):
@@ -36,23 +43,21 @@ def assert_compiles(tp, **arguments):
     assert_in_registers(gpuconv.explain(tp, num_nodes=1, num_edges=1, **arguments).kernels)
 
 
-@pytest.mark.parametrize("target", ARCHITECTURES)
 @pytest.mark.parametrize("derivative", [0, 1])
-@pytest.mark.parametrize("name", problems.table())
+@pytest.mark.parametrize(("name", "target"), in_turn(problems.table()))
 def test_real_models(name, derivative, target):
     # test_explain.py has the other float32 ones.
     for dtype in DTYPES if name == "mace-medium" else ["float64"]:
         assert_compiles(problems.problem(name), dtype=dtype, derivative=derivative, target=target)
 
 
-@pytest.mark.parametrize("target", ARCHITECTURES)
-@pytest.mark.parametrize("wrt", ["x", "y", "w", "xy", "xw", "yw"])
+@pytest.mark.parametrize(("wrt", "target"), in_turn(["x", "y", "w", "xy", "xw", "yw"]))
 def test_subsets_of_gradients(wrt, target):
     assert_compiles(problems.problem("mace-large"), derivative=1, wrt=wrt, target=target)
 
 
 @pytest.mark.parametrize("derivative", [0, 1])
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", seeds(4, 12))
 def test_random_products(seed, derivative):
     for number, dtype in enumerate(DTYPES):
         assert_compiles(
@@ -85,13 +90,12 @@ def test_a_stack_frame_and_a_spill_are_seen():
     assert found["indexed"].stack_bytes >= 1200 and found["crowded"].spill_bytes > 0
 
 
-@pytest.mark.parametrize("target", ARCHITECTURES)
-@pytest.mark.parametrize("name", ["mace-large", "sevennet-l3i5"])
+@pytest.mark.parametrize(("name", "target"), in_turn(["mace-large", "sevennet-l3i5"]))
 def test_second_derivatives(name, target):
     assert_compiles(problems.problem(name), derivative=2, target=target)
 
 
-@pytest.mark.parametrize("target", ARCHITECTURES)
+@pytest.mark.parametrize("target", [thorough("sm_80"), "sm_90"])
 def test_a_high_degree_in_float64_to_second_order(target):
     assert_compiles(gpuconv.TensorProduct.channelwise("128x4e", "4e"), dtype="float64", derivative=2, target=target)
 
