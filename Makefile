@@ -3,8 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 # A conda environment, with a Python of its own.
 LAMMPS := $(abspath $(VENV))/lammps
-# Python compiles the few modules that are imported, when they are. pip would take a minute over all of them.
-PIP := $(BIN)/python -m pip install --quiet --no-compile
+PIP := $(BIN)/python -m pip install --quiet
 
 # MACE pins an e3nn that SevenNet refuses, so it lives in a folder that goes ahead of the environment.
 WITH_MACE := PYTHONPATH=$(abspath $(VENV))/mace
