@@ -22,7 +22,7 @@ _SPREAD = np.sum([(np.arange(1 << _BITS) >> bit & 1) << 3 * bit for bit in range
 class NeighbourList:
     def __init__(self, structures: Structures, cutoff: float, skin: float) -> None:
         _, positions, cells, periodic, batch = structures
-        self._first = structures._replace(batch=None if batch is None else batch.copy())
+        self._first = structures
         self._cutoff, self._spare = cutoff, skin + _MARGIN
         self.edges = edges = candidates(positions, cutoff + self._spare, cells, periodic, batch)
         # Only these can come to one place while the list serves.

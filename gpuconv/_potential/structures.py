@@ -59,7 +59,7 @@ def checked(numbers: Any, positions: Any, cell: Any, periodic: Any, batch: Any) 
     if cell is not None and (cell.shape[-2:] != (3, 3) or cell.ndim != 2 + (batch is not None)):
         right = "(3, 3), as batch is None" if batch is None else "(structures, 3, 3), as batch is given"
         raise ValueError(f"cell has shape {cell.shape}; expected {right}")
-    count = 1
+    count, batch = 1, None if batch is None else batch.copy()  # Kernels read it in later calls too.
     if batch is not None:
         count = min(int(batch.max(initial=-1)) + 1, len(batch) + _MOST_EMPTY) if cell is None else len(cell)
         refuse_out_of_range(

@@ -25,7 +25,7 @@ ACCURACY = {"float32": (5, 2e-6), "float64": (7, 2e-9)}
 
 # Functions are often far larger at short lengths. Each stretch, in cutoffs, is as accurate as its own size asks.
 _STRETCHES = (0.15, 0.3)
-_RANK_STEP = 16
+_RANK_STEP, _SAMPLES = 16, 256
 
 _fits = Memo[Fit](FORMS_BYTES)
 
@@ -54,7 +54,7 @@ def _pickled_fit(radial: RadialFunction, sender: int, receiver: int, dtype: str)
     parts = []
     for begin, end in pairwise([*ends, cutoff]):
         bounds = begin, *(kink for kink in kinks if begin < kink < end), end
-        curve = Curve(lambda lengths: radial.features(lengths, sender, receiver) * sizes, bounds, "a radial function")
+        curve = Curve(lambda lengths: radial.features(lengths, sender, receiver) * sizes, bounds, samples=_SAMPLES)
         try:
             parts += fitting.fit([curve], tolerance, (degree,))
         except ValueError as error:

@@ -27,7 +27,6 @@ _WORTHWHILE = 0.3
 _MOST_INTERVALS = 1024
 _FITTED, _MEASURED = 4, 16
 """Samples in each interval."""
-_LEAST_SAMPLES = 2048
 # The largest error may lie between samples.
 _MARGIN = 1.1
 # One kink spoils a few intervals. A function that fails in this many sixteenths of a section has no one place to blame.
@@ -43,6 +42,8 @@ class Curve(NamedTuple):
     bounds: tuple[float, ...]
     """The start, the breaks and the cutoff."""
     name: str = "function"
+    samples: int = 2048
+    """The fewest at which each section is measured. A function that is known to be smooth needs fewer."""
 
 
 class Fit(NamedTuple):
@@ -126,7 +127,7 @@ class _Target:
     """The function, checked, with its largest value and slope."""
 
     def __init__(self, curve: Curve, width: int = 0) -> None:
-        self._function, self.bounds, self.name = curve
+        self._function, self.bounds, self.name, self.samples = curve
         bounds, self.width, self.single = curve.bounds, width, True
         self.unit = 1.0
         """A power of two that values are divided by, so that the fit of a huge function does not overflow."""
@@ -136,7 +137,7 @@ class _Target:
         """Whether it takes many values, as a function with a few steps does not."""
         zero = True
         for section in pairwise(bounds):
-            for lengths in self.runs(_lengths(section, np.linspace(0, 1, _LEAST_SAMPLES + 1))):
+            for lengths in self.runs(_lengths(section, np.linspace(0, 1, self.samples + 1))):
                 values = self(lengths)
                 self.value, zero = max(self.value, float(np.abs(values).max())), zero and not values.any()
                 unit = 2.0 ** max(0, math.frexp(self.value)[1] - 1)
@@ -225,7 +226,7 @@ def _section(target: _Target, section: tuple[float, float], intervals: int, degr
     # The heavy rows that pin the ends magnify rounding to some 1e-12. Solving again for the residual removes that.
     coefficients += np.linalg.solve(triangle, orthogonal.T @ (wanted - system @ coefficients))
 
-    lengths = _lengths(section, _shares(intervals, max(_MEASURED, _LEAST_SAMPLES // intervals)))
+    lengths = _lengths(section, _shares(intervals, max(_MEASURED, target.samples // intervals)))
     value_errors, slope_errors = [], []
     for run in target.runs(lengths):
         rows, basis = _basis(section, intervals, degree, run)

@@ -54,16 +54,17 @@ def lay_out(
     most = settings.fusion_limit and settings.fusion_limit // (atoms * computing_size(program.dtype))
     phases = fuse(calls, widths, most)
 
-    def placed(tile: Tile) -> Placement:
+    def placed(tile: Tile, sizes: Sizes) -> Placement:
         return Placement(program, plan_of, tuning, sizes, tile, phases, widths)
 
     budget = tuning.tile_bytes if tuning.warps else _CORE_BYTES
     budget = budget if limit is None else min(budget, limit // _TILES_IN_LIMIT)
-    usual = placed(Tile(atoms, _USUAL_EDGES * atoms, _USUAL_SENDERS * atoms)).worker_bytes
+    # A worker also has a number for each of all atoms, which no tile shrinks.
+    usual = placed(Tile(atoms, _USUAL_EDGES * atoms, _USUAL_SENDERS * atoms), sizes._replace(senders=1)).worker_bytes
     atoms = max(1, min(atoms, atoms * budget // usual))
     while True:
         tiles = -(-sizes.atoms // atoms)
-        found = placed(room(-(-sizes.atoms // tiles)))
+        found = placed(room(-(-sizes.atoms // tiles)), sizes)
         workers = min(threads, tiles, threads if limit is None else (limit - found.shared_bytes) // found.worker_bytes)
         if workers > 0:
             size = found.shared_bytes + workers * found.worker_bytes

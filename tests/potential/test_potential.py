@@ -278,6 +278,21 @@ def test_elements_may_change_between_calls():
         np.testing.assert_allclose(potential(changed, positions, cell=cell).energies, right, rtol=0, atol=5e-6)
 
 
+def test_the_callers_arrays_may_be_reused_after_a_call():
+    (numbers, positions), potential = reference("gated")[:2], potential_of("gated")
+    given = numbers.astype(np.int32), positions.copy(), np.repeat(np.arange(2, dtype=np.int32), 4)
+    copies = [array.copy() for array in given]
+    first = potential(*given[:2], batch=given[2])
+    for array in given:
+        array[:] = 1 << 30
+    assert bits(potential(*copies[:2], batch=copies[2]))[:3] == bits(first)[:3]
+
+
+def test_tiles_do_not_shrink_as_atoms_grow():
+    report = potential_of("gated").explain(num_atoms=10**7, num_edges=3 * 10**8, elements=models.gated().elements)
+    assert "tiles of 32 atoms" in str(report)
+
+
 def test_an_explicit_limit_is_strict_and_names_its_minimum():
     (numbers, positions, cell), potential = repeated("gated", (2, 2, 2)), potential_of("gated")
     with pytest.raises(ValueError, match=r"workspace_limit is 1000; expected at least \d+ bytes") as caught:
