@@ -23,6 +23,7 @@ _COLUMNS = (
     ("peak GB", "peak_bytes", 1e-9, "{:.2f}"),
     ("eV/atom off", "energy", 1, "{:.0e}"),
     ("eV/A off", "forces", 1, "{:.0e}"),
+    ("gradients off", "gradients", 1, "{:.0e}"),
     ("s", "start_seconds", 1, "{:.2f}"),
     ("drift", "drift", 1, "{:.1e}"),
     ("its error", "drift_error", 1, "{:.1e}"),
@@ -30,6 +31,7 @@ _COLUMNS = (
 )
 _TITLES = {
     None: "Energy, forces and stress through ASE, with the neighbour list and the atoms moving",
+    "train": "A step of Adam on the energies, forces and stresses of {structures} structures",
     "start": "From starting Python to the first forces, with warm caches",
     "drift": f"Total energy in eV/atom, over {{steps:,}} steps of {FEMTOSECONDS:g} fs from {KELVIN:g} K",
 }

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from .. import Options
 from .._arguments import choice, integer
-from .._bench import lammps, model_studies, model_table, models, problems, ranks, structures, systems
+from .._bench import lammps, model_studies, model_table, models, problems, ranks, structures, systems, training
 from .._bench.engines import ENGINES
 from .._bench.peers import ADAPTERS, PEERS
 from .._bench.run import Benchmark, run
@@ -19,7 +19,7 @@ from ..interop import named_device
 from .parser import DEFAULT_ATOMS, DEFAULT_PROBLEM, TURNS, make_parser
 
 _FINE = ("ok", "not installed")
-_WITH_MODEL = ("no_stock", "engines", "runs", "turns", "lean", "steps", "lammps")
+_WITH_MODEL = ("no_stock", "engines", "runs", "turns", "lean", "steps", "lammps", "train")
 
 
 def command(arguments: argparse.Namespace) -> int:
@@ -42,6 +42,8 @@ def command(arguments: argparse.Namespace) -> int:
             raise ValueError(f"--{name.replace('_', '-')} is given alone; expected it with --model")
     if arguments.lammps:
         return _bench_lammps(arguments)
+    if arguments.train:
+        return _bench_training(arguments)
     if arguments.ranks is not None:
         return _bench_ranks(arguments, names)
     named_device(arguments.device)
@@ -94,6 +96,22 @@ def _bench_lammps(arguments: argparse.Namespace) -> int:
     return int(results["status"] != "ok")
 
 
+def _bench_training(arguments: argparse.Namespace) -> int:
+    _refuse_unused(arguments, ("train", "device", "turns"), "--train, which runs silicon in float32")
+    named_device(arguments.device)
+    atoms = training.DEFAULT_ATOMS if arguments.atoms is None else arguments.atoms
+    structures.silicon_cells(atoms)
+    runs, limits = [systems.Run("silicon", atoms, arguments.threads)], (arguments.seconds, arguments.timeout)
+    benchmark = models.ModelBenchmark(runs, training.ENGINES, True, arguments.device, _turns(arguments), *limits)
+    results = training.run(arguments.model, benchmark)
+    print(json.dumps(results, indent=2) if arguments.json else model_table.render(results))
+    return int(not models.passed(results))
+
+
+def _turns(arguments: argparse.Namespace) -> int:
+    return TURNS if arguments.turns is None else integer("--turns", arguments.turns, 1, 1000)
+
+
 def _bench_models(arguments: argparse.Namespace, studies: Sequence[str]) -> int:
     _refuse_unused(arguments, ("study", "device", *_WITH_MODEL), "--model, which runs its own structures in float32")
     _, runs, engines = model_studies.STUDIES[studies[0]] if studies else (None, str(DEFAULT_ATOMS), ENGINES)
@@ -109,7 +127,7 @@ def _bench_models(arguments: argparse.Namespace, studies: Sequence[str]) -> int:
         [name for name in engines if not (name == "stock" and arguments.no_stock)],
         arguments.engines is not None,
         arguments.device,
-        TURNS if arguments.turns is None else integer("--turns", arguments.turns, 1, 1000),
+        _turns(arguments),
         arguments.seconds,
         arguments.timeout,
         arguments.lean,

@@ -44,6 +44,7 @@ def make_parser() -> argparse.ArgumentParser:
     studies = f"{', '.join(STUDIES)}; or with --model, {' or '.join(model_studies.STUDIES)}"
     add("--study", action="append", metavar="NAME", help=f"{studies}: run it in place of the contenders")
     add("--model", action="append", metavar="NAME", help=f"time a whole potential: {', '.join(POTENTIALS)}")
+    add("--train", action="store_true", help="with --model, time a step of training on four structures of 32 --atoms")
     add("--no-stock", action="store_true", help="with --model, leave out the plain model, which needs much memory")
     add("--engines", metavar="LIST", help=f"with --model, some of {','.join(ENGINES)} (default: all that can run)")
     add(
