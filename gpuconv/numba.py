@@ -25,25 +25,27 @@ from ._product.tensor_product import TensorProduct
 from ._radial.radial import Radial
 from ._radial.table import RadialTable, Tabulated
 
-try:
-    from numba import TypingError, extending, types
-    from numba.core import cgutils, imputils
-    from numba.core.typing import templates
-except ModuleNotFoundError as error:
-    if error.name != "numba":
-        raise
-    raise ModuleNotFoundError("gpuconv.numba needs Numba: pip install 'gpuconv[numba]'", name="numba") from None
+if TYPE_CHECKING:  # Numba's extension API has almost no annotations.
+    TypingError: Any
+    cgutils: Any
+    extending: Any
+    imputils: Any
+    templates: Any
+    types: Any
+else:
+    try:
+        from numba import TypingError, extending, types
+        from numba.core import cgutils, imputils
+        from numba.core.typing import templates
+    except ModuleNotFoundError as missing:
+        if missing.name != "numba":
+            raise
+        raise ModuleNotFoundError("gpuconv.numba needs Numba: pip install 'gpuconv[numba]'", name="numba") from None
 
 __all__: list[str] = []
 
-if TYPE_CHECKING:  # Numba's classes have no annotations.
-    _Type = _Model = _Template = _Attributes = Any
-else:
-    _Type, _Model = types.Type, extending.models.StructModel
-    _Template, _Attributes = templates.AbstractTemplate, templates.AttributeTemplate
 
-
-class _Held(_Type):
+class _Held(types.Type):  # type: ignore[misc]
     """The Numba type of a reference to an instance of `kind`. `fields` are the types of its readable attributes."""
 
     def __init__(self, kind: type, **fields: Any) -> None:
@@ -57,25 +59,26 @@ _GRAPH = _Held(Graph, num_nodes=types.intp, num_senders=types.intp, num_edges=ty
 _TABLE = _Held(RadialTable, start=types.float64, cutoff=types.float64, weight_numel=types.intp)
 _OPTIONS = _Held(Options)
 _ARRAYS = {Radial: ("hidden", "matrix", "types"), Harmonics: ("vectors",), Tabulated: ("lengths",)}
+"""The attributes whose types differ from one instance to the next."""
 _FROZEN: dict[int, object] = {}
 """The globals whose addresses are in compiled code."""
 
 
 @extending.register_model(_Held)
-class _HeldModel(_Model):
+class _HeldModel(extending.models.StructModel):  # type: ignore[misc]
     """Numba counts references to `owner`, which holds one to the object. A frozen global has no owner."""
 
     def __init__(self, manager: Any, held: _Held) -> None:
         super().__init__(manager, held, [("owner", types.MemInfoPointer(types.voidptr)), ("object", types.voidptr)])
 
 
-@extending.unbox(_Held)
+@extending.unbox(_Held)  # type: ignore[untyped-decorator]
 def _unbox(held: _Held, value: Any, c: Any) -> Any:
     owner = c.pyapi.nrt_meminfo_new_from_pyobject(value, value)
     return extending.NativeValue(cgutils.make_anonymous_struct(c.builder, [owner, value]))
 
 
-@extending.box(_Held)
+@extending.box(_Held)  # type: ignore[untyped-decorator]
 def _box(held: _Held, native: Any, c: Any) -> Any:
     value = c.builder.extract_value(native, 1)
     c.pyapi.incref(value)
@@ -83,7 +86,7 @@ def _box(held: _Held, native: Any, c: Any) -> Any:
     return value
 
 
-@imputils.lower_constant(_Held)
+@imputils.lower_constant(_Held)  # type: ignore[untyped-decorator]
 def _freeze(context: Any, builder: Any, held: _Held, value: object) -> Any:
     value = copy.copy(value)  # A Radial could be given arrays of other types later.
     address = context.add_dynamic_addr(builder, id(_FROZEN.setdefault(id(value), value)), info=held.name)
@@ -190,19 +193,20 @@ def _bridge(function: Any, result_type: Callable[..., Any], receiver: _Held | No
     folded = declared.replace(parameters=[one.replace(kind=one.POSITIONAL_OR_KEYWORD) for one in parameters])
     keywords = [one.name for one in parameters if one.kind == one.KEYWORD_ONLY]
 
-    class Template(_Template):
+    class Template(templates.AbstractTemplate):  # type: ignore[misc]
         key, prefer_literal = function, True
 
         def generic(self, args: tuple[Any, ...], kws: dict[str, Any]) -> Any:
             try:
                 given = declared.bind(*[receiver] * bool(receiver), *args, **kws).arguments
             except TypeError as error:
-                raise TypingError(f"{function.__qualname__}(): {error}") from None
+                hint = ". Inside `try`, Numba can drop the names of keywords: move the call to a function of its own"
+                raise TypingError(f"{function.__qualname__}(): {error}{hint * ('too many' in str(error))}") from None
             kinds = {one.name: given.get(one.name, types.Omitted(one.default)) for one in parameters}
             signature = templates.signature(result_type(**kinds), *kinds.values()).replace(pysig=folded)
             return signature.as_method() if receiver else signature
 
-    @extending.lower_builtin(_Held if receiver else function, types.VarArg(types.Any))
+    @extending.lower_builtin(_Held if receiver else function, types.VarArg(types.Any))  # type: ignore[untyped-decorator]
     def lower(context: Any, builder: Any, signature: Any, values: Sequence[Any]) -> Any:
         return _emit_call(context, builder, signature, values, function, keywords)
 
@@ -210,14 +214,14 @@ def _bridge(function: Any, result_type: Callable[..., Any], receiver: _Held | No
 
 
 @templates.infer_getattr
-class _HeldAttributes(_Attributes):
+class _HeldAttributes(templates.AttributeTemplate):  # type: ignore[misc]
     key = _Held
 
     def generic_resolve(self, held: _Held, name: str) -> Any:
         return _TABULATE if (held, name) == (_TABLE, "__call__") else held.fields.get(name)
 
 
-@extending.lower_getattr_generic(_Held)
+@extending.lower_getattr_generic(_Held)  # type: ignore[untyped-decorator]
 def _attribute(context: Any, builder: Any, held: _Held, value: Any, name: str) -> Any:
     return _emit_call(context, builder, held.fields[name](held), [value], operator.attrgetter(name))
 

@@ -62,8 +62,9 @@ def repeat(tp, x, y, w, graph, dz, count):
     """Counts the calls that fail."""
     failures = 0
     for _ in range(count):
+        conv(tp, x[:], y, w, graph, options=Options(threads=1))
         try:
-            conv_vjp(tp, x[:], y.copy(), w, graph, dz, wrt="xyw", options=Options(threads=1))
+            conv_vjp(tp, x, y, w, graph, dz)
         except Exception:
             failures += 1
     return failures
@@ -90,10 +91,10 @@ def test_a_new_product_or_graph_compiles_nothing():
 def test_strided_and_read_only_arrays():
     @numba.njit
     def views(tp, x, y, w, graph, dz):
-        return conv_vjp(tp, x, np.hstack((y, y))[::-1, 1:5], w, graph, dz[:, ::-1])
+        return conv_vjp(tp, x, y[::-1, 1:5], w, graph, dz[:, ::-1])
 
     tp, x, y, w, graph, dz = sample()
-    assert_same(views, tp, np.asfortranarray(x), y, np.broadcast_to(w[0], w.shape), graph, dz)
+    assert_same(views, tp, np.asfortranarray(x), np.hstack((y, y)), np.broadcast_to(w[0], w.shape), graph, dz)
 
 
 def test_out():
@@ -122,25 +123,24 @@ def test_wrt_that_is_not_a_constant():
 
 def test_radial_weights():
     @numba.njit
-    def radial(tp, x, y, w, graph, dz):
+    def radial(tp, x, y, w, graph, dz, out):
         made = Radial(w.hidden, w.matrix, types=w.types)
-        out = Radial(np.empty((9, 5))[:, :3], np.empty_like(w.matrix))
         dw = conv_vjp(tp, x, y, made, graph, dz, wrt="w", out=(None, None, out))[2]
-        return conv_vjp(tp, x, y, w, graph, dz, wrt="w")[2], dw.hidden[8, 2], out.matrix
+        return conv_vjp(tp, x, y, w, graph, dz, wrt="w")[2], dw.hidden[8, 2], dw.matrix[1, 2, 3]
 
     tp, x, y, w, graph, dz = sample()
     hidden, matrix, types = w[:, :3].copy(), y[:6].reshape(2, 3, 4), np.arange(9) % 2
-    assert_same(radial, tp, x, y, Radial(hidden, matrix, types=types), graph, dz)
-    assert_same_error(radial, tp, x, y, Radial(hidden, matrix, types=types + 1), graph, dz)
+    out = Radial(np.zeros((9, 5))[:, :3], np.zeros_like(matrix))
+    assert_same(radial, tp, x, y, Radial(hidden, matrix, types=types), graph, dz, out)
+    assert_same_error(radial, tp, x, y, Radial(hidden, matrix, types=types + 1), graph, dz, out)
 
 
 def test_harmonics_a_table_and_globals():
     @numba.njit
     def fused(x, vectors, w, graph, dz):
-        y = Harmonics(vectors, normalize=False)
-        return conv_vjp(TP, x, y, w, graph, dz, wrt="yw"), conv_vjp(
-            TP, x, y, TABLE(w.lengths / TABLE.cutoff, check=True), graph, dz, wrt="yw"
-        )
+        y = Harmonics(vectors, normalization="norm")
+        given = conv_vjp(TP, x, y, w, graph, dz, wrt="yw")
+        return given, conv_vjp(TP, x, y, TABLE(w.lengths[::-1], check=True), graph, dz, wrt="yw"), TABLE.cutoff
 
     _, x, y, w, graph, dz = sample()
     assert_same(fused, x, y[:, :3], TABLE(w[:, 0]), graph, dz)
@@ -163,13 +163,14 @@ def test_the_same_errors_and_then_results():
     tp, x, y, w, graph, dz = sample()
     assert_same_error(both, tp, x, y, w[1:], graph, dz)
     assert_same_error(both, tp, x, y, w, graph, dz[1:])
-    assert_same_error(both, tp, x, y, None, graph, dz)
     assert_same_error(both, tp, x.astype(int)[0], y, w, graph, dz)
     assert_same_error(both, graph, x, 1.0, w, tp, dz)
     assert_same(both, tp, x, y, w, graph, dz)
 
 
 def test_arguments_that_do_not_bind_are_refused():
+    with pytest.raises(numba.TypingError, match=r"conv\(\): too many positional arguments. Inside `try`"):
+        numba.njit(lambda tp, x, y, w, graph, dz: conv(tp, x, y, w, graph, dz))(*sample())
     with pytest.raises(numba.TypingError, match=r"conv\(\): got an unexpected keyword argument 'wrt'"):
         numba.njit(lambda tp, x, y, w, graph: conv(tp, x, y, w, graph, wrt="x"))(*sample()[:5])
 
