@@ -42,6 +42,14 @@ def split(network: Any, features: Tensor, gathered: Gathered = ()) -> tuple[Tens
     return features, last
 
 
+def without_bias(hidden: Tensor, last: LastLayer) -> tuple[Tensor, Tensor]:
+    """Two matrices whose product is the layer's result: a bias becomes a row, for a column of ones."""
+    matrix = last.weight * last.scale
+    if last.bias is None:
+        return hidden, matrix
+    return torch.nn.functional.pad(hidden, (0, 1), value=1.0), torch.cat([matrix, last.bias[None]])
+
+
 def joined(features: Tensor, gathered: Gathered) -> Tensor:
     return torch.cat([features, *(rows[index] for rows, index in gathered)], 1) if gathered else features
 

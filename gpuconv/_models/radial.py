@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from .._radial.radial import Radial
@@ -49,9 +48,7 @@ class Deferred:
             if tabulated is not None:
                 return tabulated
         hidden, last = layers.split(self.network, self.features)
-        matrix = None if last is None else last.weight * last.scale
-        if last is not None and last.bias is not None and matrix is not None:
-            hidden, matrix = torch.nn.functional.pad(hidden, (0, 1), value=1.0), torch.cat([matrix, last.bias[None]])
+        hidden, matrix = (hidden, None) if last is None else layers.without_bias(hidden, last)
         if self.factor is not None:
             hidden = hidden * self.factor
         # Always a Radial where one is possible: on the CPU it is faster than stored weights, in training too.
