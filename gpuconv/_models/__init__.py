@@ -20,8 +20,8 @@ def accelerate(model: AnyModel, *, tabulate: bool = False) -> AnyModel:
     "gpuconv" says what was replaced, what was left and why, and each table's measured error.
 
     Args:
-        model: a SevenNet, NequIP or MACE model, or an ASE calculator that holds one. In any other torch module,
-            each `e3nn.o3.TensorProduct` is replaced.
+        model: a SevenNet, NequIP, Allegro or MACE model, an ASE calculator that holds one, or SevenNet's ML-IAP
+            wrapper. In any other torch module, each `e3nn.o3.TensorProduct` is replaced.
         tabulate: replace each radial network that depends only on an edge's length and species with a
             `RadialTable`. A table is fitted again when its weights change, and is not used in training. The last
             call decides.

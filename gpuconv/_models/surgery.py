@@ -14,8 +14,8 @@ from .. import nn
 from .._arguments import flag
 from ..interop import type_name
 from ..nn._watch import hooked
-from . import gates, harmonics, nodes, product
-from .families import Family, ModelRole, mace, nequip, sevennet
+from . import gates, harmonics, mliap, nodes, product
+from .families import Family, ModelRole, allegro, mace, nequip, sevennet
 from .radial import Network
 from .swap import Role, is_a, log, own_class, swap, unswap
 from .tabulation import tables
@@ -50,13 +50,16 @@ class _Record:
 
 def accelerate(model: object, tabulate: bool) -> None:
     tabulate, record = flag("tabulate", tabulate), _Record()
+    if mliap.is_wrapper(model) and mliap.defer(model, tabulate):
+        return
     for root in _roots(model):
         _accelerate(root, tabulate, record)
     if not record.replaced:
         left = "".join(f" Left {entry}." for entry in record.left[:3])
         raise ValueError(
-            f"model is a {type(model).__name__} with nothing to replace; expected SevenNet, NequIP, MACE or a module "
-            f"that holds an e3nn.o3.TensorProduct, not compiled or exported, and with no other accelerator.{left}"
+            f"model is a {type(model).__name__} with nothing to replace; expected SevenNet, NequIP, MACE, Allegro "
+            "or a module that holds an e3nn.o3.TensorProduct, not compiled or exported, and with no other "
+            f"accelerator.{left}"
         )
 
 
@@ -90,6 +93,8 @@ def _accelerate(root: Module, tabulate: bool, record: _Record) -> None:
     for module, label in labels.items():
         if module not in settled and product.is_product(module):
             record.note(label, "gpuconv's tensor product", product.replace(module))
+    for decision in allegro.replace(labels):
+        record.note(*decision)
 
     if tabulate and record.replaced:
         _tabulate(layers, models, labels)
@@ -141,6 +146,8 @@ def _replace_beside_convolutions(module: Any, labels: dict[Module, str], record:
 
 
 def restore(model: object) -> None:
+    if mliap.is_wrapper(model) and mliap.release(model):
+        return
     modules = {module: name for root in _roots(model) for name, module in root.named_modules()}
     for module, name in modules.items():
         if isinstance(module, Role) and own_class(module) is type(module):
@@ -169,6 +176,8 @@ def _roots(model: object) -> list[Module]:
 def _held(holder: Any) -> Iterator[Module]:
     if isinstance(holder, torch.nn.Module):
         yield holder
+    elif mliap.is_wrapper(holder):
+        yield from _held(holder.model)
     elif hasattr(holder, "get_potential_energy") and hasattr(holder, "implemented_properties"):
         # SevenNet's and NequIP's calculators have a model, MACE's has a committee, and ASE's wrap or mix others.
         summed = getattr(getattr(holder, "mixer", None), "calcs", ())
