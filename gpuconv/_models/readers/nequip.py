@@ -38,6 +38,8 @@ def read(model: Any, head: str | None, calculator: Any) -> Reading:
     kind_of(model.model, "nequip", "ForceStressOutput")
     kind_of(model.model.func, "nequip", "SequentialGraphNetwork")
     modules = list(model.model.func)
+    if any(type(module).__name__ == "Allegro_Module" for module in modules):
+        raise Refusal("the model is Allegro, which keeps features on edges; expected SevenNet, MACE or NequIP")
     kinds = [kind_of(module, "nequip", *_START[n : n + 1] or _REST) for n, module in enumerate(modules)]
     embed, spherical, normalizer, encoding, factor, *rest = modules
     if getattr(embed, "do_categorical_graph_field_embed", False):
