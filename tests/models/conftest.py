@@ -20,6 +20,10 @@ def _families():
 
 FAMILIES = _families()
 collect_ignore = [f"test_{family}.py" for family in _PACKAGES if family not in FAMILIES]
+if "sevennet" not in FAMILIES:
+    collect_ignore += ["test_mliap.py"]
+if "nequip" not in FAMILIES or not find_spec("allegro"):
+    collect_ignore += ["test_allegro.py"]
 if not FAMILIES:
     collect_ignore += ["test_families.py", "test_tables.py", "test_live.py", "test_nodes.py", "test_pair_tables.py"]
     collect_ignore += ["test_readers.py", "test_potential.py"]
