@@ -51,6 +51,10 @@ def engines_by_model(names: Sequence[str], benchmark: ModelBenchmark) -> dict[st
             if reason and benchmark.named:
                 raise ValueError(f"--engines has {engine}, but {reason}")
         found[name] = [engine for engine, reason in reasons.items() if not reason]
+        if not found[name]:
+            raise ValueError(
+                f"--model {name} has no default engine here, as {next(iter(reasons.values()))}: give --engines"
+            )
     return found
 
 
