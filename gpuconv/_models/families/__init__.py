@@ -1,4 +1,4 @@
-"""What `accelerate` needs to know about a family of models. Each file here describes one family as a `FAMILY`."""
+"""What `accelerate` needs to know about a family of models. Those that pass messages each have a `FAMILY`."""
 
 from __future__ import annotations
 

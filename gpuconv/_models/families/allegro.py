@@ -16,7 +16,7 @@ from ..environments import CentredProduct, Centres, Entry, outer_sum, sorted_cen
 from ..swap import Role, is_a, own_class, refuse_tracing, swap
 
 _TENSOR_EMBEDDING = "TwoBodySphericalHarmonicTensorEmbed"
-_OTHER_VERSION = "it is from another version of Allegro; expected the code of nequip-allegro 0.8.3"
+_OTHER_VERSION = "it is from another version of Allegro; expected the code of nequip-allegro 0.8.2 or 0.8.3"
 
 
 class Contracter(Role):
