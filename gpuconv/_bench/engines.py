@@ -39,6 +39,8 @@ class Task(NamedTuple):
 
 def unavailable(engine: str, model: str, device: str) -> str | None:
     """Why an engine cannot run, if so."""
+    if model == "allegro" and engine in ("tabulated", "potential"):
+        return "Allegro has no radial tables, and is not converted to a Potential"
     if engine != "symmetrix":
         return None
     if model not in ("mace-medium", "mace-mpa") or device != "cpu":

@@ -39,9 +39,34 @@ def nequip(device: str = "cpu", species: Sequence[str] = ("Si",), **changes: Any
         "per_type_energy_scales": 1.0,
         "per_type_energy_shifts": 0.0,
     } | changes
-    model, transforms = _load("nequip.model").NequIPGNNModel(**settings), _load("nequip.data.transforms")
+    return _nequip_calculator(_load("nequip.model").NequIPGNNModel(**settings), device, settings)
+
+
+def allegro(device: str = "cpu") -> Any:
+    """With random weights."""
+    _load("nequip.utils.global_state").set_global_state()
+    settings = {
+        "seed": 0,
+        "model_dtype": "float32",
+        "type_names": ["Si"],
+        "r_max": 5.0,
+        "radial_chemical_embed": {"_target_": "allegro.nn.TwoBodyBesselScalarEmbed"},
+        "num_layers": 2,
+        "l_max": 2,
+        "parity": True,
+        "num_scalar_features": 64,
+        "num_tensor_features": 32,
+        "avg_num_neighbors": 28.0,
+        "per_type_energy_scales": 1.0,
+        "per_type_energy_shifts": 0.0,
+    }
+    return _nequip_calculator(_load("allegro.model").AllegroModel(**settings), device, settings)
+
+
+def _nequip_calculator(model: Any, device: str, settings: dict[str, Any]) -> Any:
+    species, transforms = settings["type_names"], _load("nequip.data.transforms")
     steps = [
-        transforms.ChemicalSpeciesToAtomTypeMapper(list(species), {name: name for name in species}),
+        transforms.ChemicalSpeciesToAtomTypeMapper(species, {name: name for name in species}),
         transforms.NeighborListTransform(r_max=settings["r_max"]),
     ]
     return _load("nequip.integrations.ase").NequIPCalculator(model.eval(), device=device, transforms=steps)
@@ -121,6 +146,7 @@ POTENTIALS = {
     "7net-0": Potential("sevenn", "sevenn", partial(sevennet, "7net-0")),
     "7net-l3i5": Potential("sevenn", "sevenn", partial(sevennet, "7net-l3i5")),
     "nequip": Potential("nequip", "nequip", nequip),
+    "allegro": Potential("allegro", "nequip-allegro", allegro),
     "mace-medium": Potential("mace", "mace-torch", mace),
     "mace-mpa": Potential("mace", "mace-torch", mace_mpa, _ALLOY),
     "mace-mh": Potential("mace", "mace-torch", mace_mh, _ALLOY),
