@@ -86,6 +86,8 @@ class Pair(_Unattached):
             self._age, data.energy = age, 0.0
             if data.nlistatoms:
                 energies = self.domain.step(data.elems, positions, data.f, lammps.unit)
+                # `fix gcmc` tries a deletion by taking an atom out of the list and out of the group "all", the first.
+                energies[lammps.per_atom("mask")[data.iatoms] & 1 == 0] = 0
                 data.eatoms, data.energy = energies, energies.sum()
 
     def _renew(self, data: Any, tags: Any, positions: Any) -> None:
