@@ -25,7 +25,7 @@ sys.modules["openequivariance"] = sys.modules["openequivariance_extjax"] = gpuco
 
 
 def silicon(repeat: int, cutoff: float) -> jraph.GraphsTuple:
-    """A rattled crystal, padded as nequix's calculator pads it."""
+    """A rattled crystal, and the graph of padding that nequix expects."""
     atoms = bulk("Si", cubic=True).repeat(repeat)
     atoms.rattle(0.1, seed=0)
     _, edges = gpuconv.Graph.from_positions(atoms.positions, cutoff=cutoff, cell=atoms.cell.array)

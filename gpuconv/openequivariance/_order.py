@@ -1,9 +1,9 @@
 """Moves weights between e3nn's order and the one that OpenEquivariance's kernels read.
 
-Both have the paths one after another. e3nn lays a path out as [u][v][w], where "uvu" has one w. OpenEquivariance cuts each
-of those axes into blocks of 32 and a shorter last one, and lays it out as [u block][v block][w block][v][u][w].
+Both have the paths one after another. e3nn lays a path out as [u][v][w], where "uvu" has one w. OpenEquivariance cuts
+each axis into blocks of 32 and a shorter last one, and lays it out as [u block][v block][w block][v][u][w].
 
-Weights are only sliced and transposed. So there is no table of indices to keep on a device, and any library can trace it.
+Weights are only sliced and transposed, so there is no table of indices to keep on a device.
 """
 
 from __future__ import annotations
