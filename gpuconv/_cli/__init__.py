@@ -1,4 +1,4 @@
-"""The command line: `gpuconv bench`, `gpuconv explain`, `gpuconv check`, `gpuconv tune` and `gpuconv convert`."""
+"""The command line: `gpuconv bench`, `explain`, `check`, `tune`, `convert` and `run`."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import os
 import sys
 from collections.abc import Sequence
 
-from . import bench, check, convert, explain, tune
+from . import bench, check, convert, explain, run, tune
 from .parser import make_parser
 
 _COMMANDS = {
@@ -15,6 +15,7 @@ _COMMANDS = {
     "check": check.command,
     "tune": tune.command,
     "convert": convert.command,
+    "run": run.command,
 }
 
 

@@ -22,7 +22,7 @@ TURNS = 3
 def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="gpuconv", description="Fused convolutions for equivariant graph networks.")
     parser.add_argument("--version", action="version", version=__version__)
-    commands = parser.add_subparsers(dest="command", required=True, metavar="{bench,explain,check,tune,convert}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="{bench,explain,check,tune,convert,run}")
     names = ", ".join(problems.table())
 
     bench = commands.add_parser("bench", help="time a convolution beside its floor and the installed peers")
@@ -102,4 +102,15 @@ def make_parser() -> argparse.ArgumentParser:
     add("model", metavar="MODEL", help="a checkpoint's path, or a name like 7net-0")
     add("out", metavar="OUT", help="the file to write, such as model.safetensors; an old one is replaced")
     add("--head", metavar="NAME", help="MACE's head or SevenNet's modality, where there are several")
+
+    run = commands.add_parser(
+        "run",
+        help="run a training tool or a Python script, with its SevenNet, MACE and NequIP models accelerated",
+        usage="%(prog)s [-h] [--tabulate] COMMAND ...",
+        description="Becomes COMMAND. In it, and in each Python that it starts, a supported model is accelerated "
+        "while it is being called, and is plain otherwise. So what is saved or exported does not need gpuconv.",
+    )
+    add = run.add_argument
+    add("--tabulate", action="store_true", help="outside training, replace each radial network with a table")
+    add("words", nargs=argparse.REMAINDER, metavar="COMMAND ...", help="a program or a .py file, and its arguments")
     return parser

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+from collections import Counter
 from collections.abc import Iterator
 from operator import attrgetter
 from typing import Any, cast
@@ -36,19 +37,20 @@ class _Record:
     """Logs and counts what was replaced, and keeps the reasons for what was left."""
 
     def __init__(self) -> None:
-        self.replaced = 0
+        self.replaced: Counter[str] = Counter()
         self.left: list[str] = []
 
     def note(self, label: str, what: str, reason: str | None, level: int = logging.WARNING) -> None:
         if reason is None:
-            self.replaced += 1
+            self.replaced[what] += 1
             log.info("replaced %s with %s", label, what)
         else:
             self.left.append(f"{label}, as {reason}")
             log.log(level, "left %s: %s", label, reason)
 
 
-def accelerate(model: object, tabulate: bool) -> None:
+def accelerate(model: object, tabulate: bool) -> Counter[str]:
+    """Returns how many modules were replaced with each thing."""
     tabulate, record = flag("tabulate", tabulate), _Record()
     if mliap.is_wrapper(model) and mliap.defer(model, tabulate):
         return
@@ -61,6 +63,7 @@ def accelerate(model: object, tabulate: bool) -> None:
             "or a module that holds an e3nn.o3.TensorProduct, not compiled or exported, and with no other "
             f"accelerator.{left}"
         )
+    return record.replaced
 
 
 def _accelerate(root: Module, tabulate: bool, record: _Record) -> None:

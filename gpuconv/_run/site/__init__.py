@@ -1,0 +1,1 @@
+"""The folder that `gpuconv run` puts on PYTHONPATH. Anything in it hides modules of the same name."""
