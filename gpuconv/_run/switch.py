@@ -22,7 +22,7 @@ class Switch:
     """
 
     def __init__(self, model: Module, tabulate: bool) -> None:
-        before = [(module, type(module), dict(vars(module)), dict(module._modules)) for module in model.modules()]
+        before = [(module, type(module), dict(vars(module)), _children(module)) for module in model.modules()]
         try:
             self.replaced = surgery.accelerate(model, tabulate)
         finally:
@@ -44,7 +44,7 @@ class _Change:
 
     def __init__(self, module: Module, kind: type, attributes: dict[str, Any], children: dict[str, Any]) -> None:
         self.module, self.kind, self.on = ref(module), kind, True
-        self.attributes, self.children = _differing(attributes, vars(module)), _differing(children, module._modules)
+        self.attributes, self.children = _differing(attributes, vars(module)), _differing(children, _children(module))
         self.matters = bool(kind is not type(module) or self.attributes or self.children)
 
     def flip(self) -> None:
@@ -58,6 +58,11 @@ class _Change:
         object.__setattr__(module, "__class__", kind)
         _exchange(self.attributes, vars(module))
         _exchange(self.children, module._modules)
+
+
+def _children(module: Module) -> dict[str, Any]:
+    """A ScriptModule's `_modules` is not a dict."""
+    return dict(module._modules.items())
 
 
 def _differing(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, Any]:

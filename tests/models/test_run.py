@@ -5,8 +5,7 @@ import sys
 import numpy as np
 import pytest
 
-from .conftest import FAMILIES
-from .training import MACE, RUN, TOOLS, WITHOUT_GPUCONV, NequIP, SevenNet, finish, program, write_data
+from .training import MACE, RUN, TOOLS, WITHOUT_GPUCONV, NequIP, SevenNet, finish, only, program, write_data
 
 # One process trains the plain model and opens both results, as most of a process's time goes in imports.
 PLAIN = """
@@ -19,10 +18,6 @@ except SystemExit as exit:
 {load}
 torch.testing.assert_close(weights("../fast"), weights("."), rtol=1e-6, atol=1e-8)
 """
-
-
-def only(family):
-    return pytest.mark.parametrize("tool", [TOOLS[family]]) if family in FAMILIES else lambda test: None
 
 
 def accelerated(command, folder, launcher=RUN):

@@ -11,9 +11,22 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
+import pytest
+
+from .conftest import FAMILIES
 
 RUN = [sys.executable, "-m", "gpuconv", "run"]
 WITHOUT_GPUCONV = "import sys; sys.modules['gpuconv'] = None\n"
+
+
+def only(family):
+    """For a test of one tool, which the environments without it do not collect."""
+
+    def decorate(test):
+        test.__test__ = family in FAMILIES
+        return pytest.mark.parametrize("tool", [TOOLS[family]])(test)
+
+    return decorate
 
 
 def program(name):

@@ -1,0 +1,112 @@
+"""What `gpuconv run` does around one call of a model, and NequIP's modifier."""
+
+import gc
+import weakref
+from importlib import import_module
+
+import pytest
+import torch
+from torch.fx.experimental.proxy_tensor import make_fx
+
+import gpuconv
+from _gpuconv_hooks import run
+from gpuconv._run.calls import accelerated
+
+from . import cases
+from .training import only
+
+PACKAGES = {"sevennet": "sevenn", "nequip": "nequip", "mace": "mace"}
+
+
+@pytest.fixture(autouse=True)
+def nothing_said(monkeypatch):
+    monkeypatch.setattr(run, "_said", set())
+
+
+def plain(family):
+    return gpuconv.restore(cases.accelerated(family))
+
+
+def layout(model):
+    return [
+        (name, module, type(module), list(vars(module)), list(module._load_state_dict_post_hooks))
+        for name, module in model.named_modules()
+    ]
+
+
+def kinds(family, model, tabulate=False):
+    with accelerated(model, PACKAGES[family], tabulate):
+        return cases.kinds(family, model)
+
+
+def test_a_model_is_accelerated_in_a_call_and_plain_between_calls(family, capsys):
+    model = plain(family)
+    before, random = layout(model), torch.get_rng_state()
+    with pytest.raises(KeyError), torch.inference_mode(), accelerated(model, PACKAGES[family], True):
+        raise KeyError
+    assert layout(model) == before and torch.equal(torch.get_rng_state(), random)
+    with accelerated(model, PACKAGES[family], True):
+        assert kinds(family, model, True) == {"Tabulated"}
+        assert cases.kinds(family, model, training=True) == {"Radial"}
+        cases.assert_agree(family, model, cases.stock(family))
+    assert layout(model) == before and not cases.kinds(family, model)
+    assert capsys.readouterr().err.count(f"gpuconv run: accelerated {type(model).__name__} of {PACKAGES[family]}") == 1
+
+    alive = weakref.ref(model)
+    del model, before
+    gc.collect()
+    assert alive() is None
+
+
+@cases.any_family
+def test_changes_between_calls_are_followed(family, capsys):
+    model, other = plain(family), plain(family)
+    assert kinds(family, model) == {"Radial"}
+    for name, child in other.named_children():
+        setattr(model, name, child)
+    assert kinds(family, model) == {"Radial"}
+
+    before = layout(gpuconv.accelerate(model))
+    assert kinds(family, model, tabulate=True) == {"Radial"}
+    assert layout(model) == before and "already accelerated" in capsys.readouterr().err
+
+
+@cases.any_family
+def test_a_traced_call_is_plain(family, capsys):
+    model, seen = plain(family), []
+    before = layout(model)
+
+    def traced(x):
+        with accelerated(model, PACKAGES[family], False):
+            seen.append(layout(model) == before)
+        return x + 1
+
+    traced(torch.ones(1))
+    make_fx(traced)(torch.ones(1))
+    torch.jit.trace(traced, torch.ones(1), check_trace=False)
+    assert seen == [False, True, True] and "it is being traced" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("version", ["0.3.170", "1.0.0"])
+def test_an_unknown_version_is_left_plain(family, version, monkeypatch, capsys):
+    monkeypatch.setattr(import_module(PACKAGES[family]), "__version__", version)
+    assert not kinds(family, plain(family))
+    assert f"not accelerated: {PACKAGES[family]} has version {version}, which gpuconv" in capsys.readouterr().err
+
+
+@only("nequip")
+def test_nequips_modifier(tool, monkeypatch):
+    from nequip.model.modify_utils import modify, only_apply_persistent_modifiers
+
+    model, modifiers = plain("nequip"), [{"modifier": "enable_gpuconv", "tabulate": True}]
+    with only_apply_persistent_modifiers(True):
+        assert not cases.kinds("nequip", modify(model, modifiers))
+    assert cases.kinds("nequip", modify(model, modifiers)) == {"Tabulated"}
+    cases.assert_agree("nequip", model, cases.stock("nequip"))
+
+    monkeypatch.setattr("nequip.scripts._workflow_utils._WORKFLOW_STATE", "compile")
+    with pytest.raises(ValueError, match="nequip-compile was given the modifier enable_gpuconv"):
+        modify(model, modifiers)
+    monkeypatch.setattr("nequip.__version__", "0.20.0")
+    with pytest.raises(ValueError, match=r"nequip has version 0\.20\.0"):
+        modify(model, modifiers)
