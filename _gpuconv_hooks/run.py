@@ -74,7 +74,7 @@ def _watch_subclasses(base: Any, tabulate: bool) -> None:
     """Unlike a hook on the tools' imports, this also sees the copies of classes that `torch.package` loads."""
     earlier = vars(base).get("__init_subclass__")
 
-    def __init_subclass__(kind: Any, **keywords: Any) -> None:
+    def __init_subclass__(kind: Any, /, **keywords: Any) -> None:
         (earlier.__get__(None, kind) if earlier else super(base, kind).__init_subclass__)(**keywords)
         module = kind.__module__.partition(">.")[2] or kind.__module__
         if module in _MODELS and _MODELS[module] in (None, kind.__name__):
@@ -89,7 +89,7 @@ def _wrap_calls(kind: Any, tool: str, tabulate: bool) -> None:
 
     own = vars(kind).get("__call__")
 
-    def __call__(self: Any, *arguments: Any, **keywords: Any) -> Any:
+    def __call__(self: Any, /, *arguments: Any, **keywords: Any) -> Any:
         call = own.__get__(self) if own else super(kind, self).__call__
         if torch.compiler.is_compiling():
             return call(*arguments, **keywords)

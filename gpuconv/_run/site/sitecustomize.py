@@ -1,4 +1,4 @@
-"""Python imports this as it starts under `gpuconv run`. It may be any Python, so the syntax is old."""
+"""Python imports this as it starts under `gpuconv run`. It may be a Python that lacks gpuconv."""
 
 import importlib
 import os
