@@ -83,6 +83,14 @@ def _watch_subclasses(base: Any, tabulate: bool) -> None:
     base.__init_subclass__ = classmethod(__init_subclass__)
 
 
+def _warn_of_compiling() -> None:
+    say("warning: a model inside torch.compile or torch.export is accelerated only by gpuconv.accelerate")
+
+
+# torch.compile then calls it once, in place of tracing it. `assume_constant_result` does this, but imports much.
+vars(_warn_of_compiling)["_dynamo_marked_constant"] = True
+
+
 def _wrap_calls(kind: Any, tool: str, tabulate: bool) -> None:
     """`forward` is left alone, as TorchScript compiles its source."""
     import torch
@@ -92,6 +100,7 @@ def _wrap_calls(kind: Any, tool: str, tabulate: bool) -> None:
     def __call__(self: Any, /, *arguments: Any, **keywords: Any) -> Any:
         call = own.__get__(self) if own else super(kind, self).__call__
         if torch.compiler.is_compiling():
+            _warn_of_compiling()
             return call(*arguments, **keywords)
         from gpuconv._run.calls import accelerated
 
