@@ -16,7 +16,7 @@ TESTING := $(ONE_THREAD) $(MALLOC) PYTHONDONTWRITEBYTECODE=
 PYTEST := $(TESTING) $(BIN)/python -m pytest
 WORKERS := -n auto --maxprocesses 8 --dist worksteal
 
-.PHONY: run test test-main test-mace quick lint bench bench-models bench-potential bench-drift bench-million gpu-check
+.PHONY: run test test-main test-mace quick lint bench bench-models bench-training bench-potential bench-drift bench-million gpu-check
 
 # The main job: a convolution on a crystal, checked and timed.
 run: $(VENV)/.run
@@ -59,7 +59,7 @@ quick: $(VENV)/.test
 lint: $(VENV)/.test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy -p gpuconv -p tools
+	$(BIN)/mypy -p gpuconv -p _gpuconv_hooks -p tools
 	$(BIN)/lint-imports
 
 # The figures in docs/performance.md. It takes about half an hour, most of it in the peers.
@@ -75,9 +75,14 @@ bench: $(VENV)/.peers
 
 # The figures in docs/models.md.
 bench-models: $(VENV)/.mace
-	$(BIN)/gpuconv bench $(addprefix --model ,7net-0 7net-l3i5 nequip)
+	$(BIN)/gpuconv bench $(addprefix --model ,7net-0 7net-l3i5 nequip allegro)
 	$(WITH_MACE) $(BIN)/gpuconv bench --model mace-medium --model mace-mpa --model mace-mh
 	$(BIN)/gpuconv bench --model 7net-0 --atoms 20000 --engines exact,tabulated
+
+# The figures in docs/training.md.
+bench-training: $(VENV)/.mace
+	$(BIN)/gpuconv bench --train $(addprefix --model ,7net-0 nequip allegro)
+	$(WITH_MACE) $(BIN)/gpuconv bench --train --model mace-medium
 
 # The figures in docs/potential.md. PEER is a folder that holds symmetrix-xl, if the environment does not.
 # That compiles for five minutes the first time that it sees each of the two crystals.

@@ -1,6 +1,7 @@
 """Fused Clebsch-Gordan convolutions for equivariant graph networks, on CPUs and CUDA.
 
-Only the names in `__all__` are public, with the modules ase, distributed, jax, lammps and nn.
+Only the names in `__all__` are public, with the modules ase, distributed, jax, lammps, nn, numba and
+openequivariance.
 """
 
 import importlib as _importlib
@@ -68,6 +69,6 @@ if not _typing.TYPE_CHECKING:
 
     def __getattr__(name):
         """The modules that need another library are imported when they are first named."""
-        if name in ("ase", "distributed", "jax", "lammps", "nn"):
+        if name in ("ase", "distributed", "jax", "lammps", "nn", "numba", "openequivariance"):
             return _importlib.import_module(f"{__name__}.{name}")
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -25,6 +25,7 @@ from .site import sitecustomize
 # `make gpu-check` has to run where little is installed. The test extra has it.
 collect_ignore = [] if find_spec("ml_dtypes") else ["calls/test_halves.py"]
 collect_ignore += [] if find_spec("vesin") else ["graph/test_neighbours.py", "graph/test_candidates.py"]
+collect_ignore += [] if find_spec("numba") else ["test_numba.py"]
 collect_ignore += [] if hostcuda.ACTIVE else ["hostcuda/test_translator.py", "hostcuda/test_traffic.py"]
 
 # XLA's older emitters compile jax's own operations in half the time. A version that lacks a flag aborts.

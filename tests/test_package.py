@@ -52,13 +52,13 @@ def test_the_wheel_runs_alone_outside_the_checkout(tmp_path):
 def test_every_package_is_installed():
     listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["packages"]
     found = [info.name for info in pkgutil.walk_packages(gpuconv.__path__, "gpuconv.") if info.ispkg]
-    assert sorted(listed) == sorted(["gpuconv", *found])
+    assert sorted(listed) == sorted(["_gpuconv_hooks", "gpuconv", *found])
 
 
 def test_a_call_imports_no_framework():
     code = (
         "import sys, numpy, gpuconv; gpuconv.TensorProduct.channelwise('0e', '0e')(*numpy.ones((3, 1)));"
-        "print(sorted({'torch', 'jax', 'cupy', 'e3nn'} & set(sys.modules)))"
+        "print(sorted({'torch', 'jax', 'cupy', 'e3nn', 'numba', 'ase'} & set(sys.modules)))"
     )
     assert output(sys.executable, "-W", "error", "-c", code, cwd=ROOT) == "[]\n"
 

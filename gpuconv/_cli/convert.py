@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import os
+import re
 import warnings
 import zipfile
 from pathlib import Path
@@ -19,7 +20,7 @@ def command(arguments: argparse.Namespace) -> int:
         with warnings.catch_warnings(action="ignore"):
             potential = Potential.from_model(readers.load(arguments.model), head=arguments.head)
     except (ValueError, TypeError, RuntimeError) as error:
-        raise ValueError(" ".join(str(error).split())) from error
+        raise ValueError(re.sub("^head is", "--head is", " ".join(str(error).split()))) from error
     potential.save(arguments.out)
     print(f"wrote {arguments.out}: {len(potential.elements)} elements, cutoff {potential.cutoff:g} Å")
     return 0

@@ -53,7 +53,7 @@ def accelerate(model: object, tabulate: bool) -> Counter[str]:
     """Returns how many modules were replaced with each thing."""
     tabulate, record = flag("tabulate", tabulate), _Record()
     if mliap.is_wrapper(model) and mliap.defer(model, tabulate):
-        return
+        return record.replaced
     for root in _roots(model):
         _accelerate(root, tabulate, record)
     if not record.replaced:

@@ -54,6 +54,9 @@ class Evaluator:
             totals, rest = results[: TOTALS_WIDTH * count].reshape(count, TOTALS_WIDTH), results[TOTALS_WIDTH * count :]
             energy, stress = totals[:, 0].astype(dtype), totals[:, 1:].astype(dtype).reshape(count, 3, 3)
             energies, forces = rest[:atoms].astype(dtype), rest[atoms : 4 * atoms].astype(dtype).reshape(atoms, 3)
+            # Results that stay on a GPU go unchecked, as that would be a second wait.
+            if isinstance(forces, np.ndarray) and not (np.isfinite(forces).all() and np.isfinite(energy).all()):
+                raise FloatingPointError("an energy or a force is not finite; expected atoms less crowded, and in Å")
             if not on_host:
                 self._runner.used_on(queue)
             if batch is None:

@@ -65,7 +65,9 @@ def write(model: Model, path: str | os.PathLike[str]) -> None:
 
 def read(path: str | os.PathLike[str]) -> Model:
     given = _path(path)
-    if given.exists() and not given.is_file() and not given.is_dir():
+    if not given.exists():
+        raise FileNotFoundError(errno.ENOENT, f"No such file; expected {_CONVERT}", str(given))
+    if not given.is_file() and not given.is_dir():
         raise ValueError(f"{given} is not a regular file; expected {_CONVERT}")
     with given.open("rb", buffering=0) as file:
         return _load(file, str(given))

@@ -48,7 +48,7 @@ class Potential(Immutable):
     _idle: dict[Device, Evaluator]
 
     def __init__(self, *arguments: object, **keywords: object) -> None:
-        raise TypeError("Potential is called; expected Potential.from_model(model) or Potential.load(path)")
+        raise TypeError("Potential(...) makes nothing; expected Potential.from_model(model) or Potential.load(path)")
 
     @classmethod
     def from_model(cls, model: Any, *, head: str | None = None, dtype: Any = "float32") -> Potential:

@@ -86,7 +86,8 @@ def _array(name: str, given: Any, kinds: str) -> Any:
             "a Potential takes no part in a framework's derivatives"
         )
     array = adopted(name, given)
-    if not hasattr(array, "dtype") or isinstance(array, np.generic):
+    # ASE's Cell has a dtype, but is no array.
+    if not hasattr(array, "dtype") or isinstance(array, np.generic) or type(array).__module__ == "ase.cell":
         try:
             array = np.asarray(array)
         except ValueError:

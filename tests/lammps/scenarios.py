@@ -111,6 +111,24 @@ def atoms_come_and_go(lmp, folder):
 
 
 @scenario()
+def grand_canonical(lmp, folder):
+    """The one oxygen atom stays at a chemical potential well above the energy that it adds, and leaves below it."""
+    energies = []
+    for commands in ("delete_atoms group oxygen\n", ""):
+        crystal(lmp)
+        start(lmp)
+        energies.append(
+            after(lmp, f"set atom * type 1\nset atom 1 type 2\ngroup oxygen type 2\n{commands}run 0")["energy"]
+        )
+    # A lone atom's energy, if it were counted for the deleted one, would turn one of the two outcomes.
+    margin = abs(potential(MACE)([8], np.zeros((1, 3))).energy) / 2
+    for chemical_potential in energies[1] - energies[0] + np.array([margin, -margin]):
+        yield after(
+            lmp, f"fix mc oxygen gcmc 1 1 0 2 7 300 {chemical_potential} 0.1 full_energy max 1\nrun 8\nunfix mc\nrun 0"
+        )
+
+
+@scenario()
 def tiles_and_lists(lmp, folder):
     crystal(lmp, "comm_style tiled", "block 0 3 0 2 0 2")
     start(lmp)

@@ -48,6 +48,10 @@ def test_the_scenarios_do_what_they_say(states):
     assert (unswapped["symbols"] != swapped["symbols"]).any()
 
 
+def test_monte_carlo_deletes_by_the_true_difference_in_energy(states):
+    assert ["O" in found["symbols"] for found in states["grand_canonical"]] == [True, False]
+
+
 def test_lists_are_made_only_when_lammps_makes_its_own(states):
     last = states["repulsion"][1]
     assert last["renewals"] == last["builds"] + 1 and 3 < last["builds"] < 50

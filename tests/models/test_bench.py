@@ -7,7 +7,7 @@ import sys
 import numpy as np
 import pytest
 
-from gpuconv._bench import engines, model_studies, model_table, models, process, systems
+from gpuconv._bench import engines, model_studies, model_table, models, process, systems, training
 from gpuconv._bench.systems import Run
 from gpuconv._cli import main
 from gpuconv._potential.skin import NeighbourList
@@ -131,3 +131,17 @@ def test_a_process_that_fails_or_hangs(code, timeout, reason):
 def test_bad_input(arguments, message, capsys):
     assert main(["bench", *arguments.split()]) == 2
     assert message in capsys.readouterr().err
+
+
+def test_training_is_judged_by_its_loss_and_gradients():
+    def verdict(loss, gradients):
+        right = {"loss": np.array(2.0), "gradients": np.array([4.0, 0.0])}
+        values = {"loss": np.array(loss), "gradients": np.array(gradients)}
+        table = {"stock": {"status": "ok", "seconds": 3.0, "values": right}}
+        table["exact"] = {"status": "ok", "seconds": 0.5, "values": values}
+        training.compare(table)
+        return table["exact"]["status"], table["exact"].get("speedup")
+
+    assert verdict(2.0, [4.0, 1e-3]) == ("ok", 6.0)
+    wrong = [(2.01, [4.0, 0.0]), (2.0, [4.0, 0.01]), (2.0, [4.0, np.nan]), (2.0, [4.0])]
+    assert {verdict(*case) for case in wrong} == {("wrong", None)}

@@ -68,6 +68,12 @@ def test_every_property_from_one_step(steps):
     assert atoms.calc.results["stress"].shape == (6,) and len(steps) == 1
 
 
+def test_a_potential_takes_ases_own_cell():
+    atoms = crystal()
+    found = atoms.calc.potential(atoms.numbers, atoms.positions, cell=atoms.cell, periodic=atoms.pbc)
+    assert found.energy == atoms.get_potential_energy()
+
+
 def test_every_change_is_seen():
     atoms = crystal()
     changes = [

@@ -1,5 +1,7 @@
 """Each bad argument of a Potential gets an error that names it, and the Potential works afterwards."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -70,6 +72,15 @@ def test_atoms_that_meet_within_the_skin_are_refused():
     with pytest.raises(ValueError, match="atoms 3 and 6 at one place"):
         potential(NUMBERS, positions, cell=CELL)
     assert evaluator._neighbours is kept
+
+
+def test_an_overflow_is_an_error():
+    model = models.gated()
+    huge = [replace(link, matrix=1e30 * link.matrix) for link in model.layers[-1].links]
+    first = replace(model.layers[0], biases=tuple(replace(b, values=1e30 * b.values) for b in model.layers[0].biases))
+    model = replace(model, layers=(first, *model.layers[1:-1], replace(model.layers[-1], links=tuple(huge))))
+    with pytest.raises(FloatingPointError, match="not finite"):
+        Potential._of(model, "float32")(NUMBERS, POSITIONS, cell=CELL)
 
 
 def test_devices_may_not_be_mixed_or_capturing(cuda):

@@ -101,7 +101,7 @@ def zipped(path):
         (zipped, ValueError, "torch checkpoint"),
         (os.mkfifo, ValueError, "not a regular file"),
         (Path.mkdir, IsADirectoryError, "directory"),
-        (str, FileNotFoundError, "No such file"),
+        (str, FileNotFoundError, "No such file.*gpuconv convert"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from dataclasses import replace
 from typing import Any
 
@@ -22,6 +23,8 @@ _CALCULATORS = {"sevenn": "SevenNetCalculator", "mace": "MACECalculator", "nequi
 def convert(given: object, head: str | None) -> Model:
     if head is not None and not isinstance(head, str):
         raise TypeError(f"head has type {type_name(head)}; expected a name, or None")
+    if isinstance(given, str | os.PathLike):
+        raise TypeError(f"model is {given!r}; expected a loaded model: `gpuconv convert` takes a name or a path")
     try:
         model, calculator = _unwrapped(given)
         package = _package(own_class(model))
