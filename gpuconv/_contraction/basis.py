@@ -21,7 +21,7 @@ MAX_COEFFICIENTS = 200_000
 MAX_PATHS = 4096
 
 # Entries this small, relative to a path's largest, are rounding errors where terms cancel: in float32, and in float64.
-_NOISE_32, _NOISE_64 = 5e-7, 1e-13
+NOISE_32, NOISE_64 = 5e-7, 1e-13
 # A coupling is new if this much of it is left once earlier ones are projected out. Repeats leave only rounding.
 _INDEPENDENT = 1e-6
 
@@ -45,7 +45,7 @@ class UMatrix(NamedTuple):
         return zip(keys.tolist(), np.frombuffer(self.values, "<f8").tolist(), strict=True)
 
 
-def _sparse(output: int, order: int, paths: int, keys: NDArray[Any], values: NDArray[Any]) -> UMatrix:
+def sparse(output: int, order: int, paths: int, keys: NDArray[Any], values: NDArray[Any]) -> UMatrix:
     rows = np.lexsort(keys.T[::-1])
     return UMatrix(output, order, paths, keys[rows].astype("<u2").tobytes(), values[rows].astype("<f8").tobytes())
 
@@ -66,14 +66,14 @@ def from_dense(name: str, dense: NDArray[Any], output: int, order: int, dim_in: 
     largest = np.zeros(paths)
     np.maximum.at(largest, path, np.abs(values))
     # A basis that was made in float32 keeps that noise when it is cast to float64.
-    noise = _NOISE_32 if (values.astype(np.float32) == values).all() else _NOISE_64
+    noise = NOISE_32 if (values.astype(np.float32) == values).all() else NOISE_64
     shape = (*(dim_in,) * order, paths or 1, dim_out)
     merged, inverse = np.unique(
         np.ravel_multi_index((*np.sort(factors, axis=0), path, component), shape), return_inverse=True
     )
     keys, sums = np.stack(np.unravel_index(merged, shape), axis=1), np.bincount(inverse, values, len(merged))
     kept = np.abs(sums) > noise * largest[keys[:, order]]
-    return _sparse(output, order, paths, keys[kept], sums[kept])
+    return sparse(output, order, paths, keys[kept], sums[kept])
 
 
 def to_dense(matrix: UMatrix, dim_in: int, dim_out: int) -> NDArray[np.float64]:
@@ -109,7 +109,7 @@ def build(inputs: Sequence[Irrep], result: Irrep, output: int, order: int) -> UM
             component, monomial = np.nonzero(np.abs(vector) > 1e-13)
             keys.append(np.column_stack([monomials[monomial], np.full(len(monomial), len(keys) - 1), component]))
             values.append(vector[component, monomial] * scale[monomial] * math.sqrt(result.dim))
-    return _sparse(output, order, len(keys) - 1, np.concatenate(keys), np.concatenate(values))
+    return sparse(output, order, len(keys) - 1, np.concatenate(keys), np.concatenate(values))
 
 
 def _arrangements(monomial: list[int]) -> int:

@@ -6,11 +6,19 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from .._calls.block import Block, Shape
 from .._graph.species import SPECIES
 from ..kernels.form.form import EDGE, Coefficient, Form, Operand, Path, Segment, Slot, partials
-from ..kernels.form.terms import Definition, Span, Spread
+from ..kernels.form.formula import Formula
+from ..kernels.form.terms import Definition, Pointwise, Span, Spread
 from .basis import UMatrix
+from .reduction import reduced
+
+_REDUCED_FROM = 4
+"""Lower correlations compile in seconds as they are."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,17 +61,35 @@ def _form(polynomial: Polynomial, joined: bool) -> Form:
         weights = [operand(f"w{at}", SPECIES, [matrix.paths]) for at, matrix in enumerate(matrices)]
 
     irrep_of = [number for number, dim in enumerate(inputs) for _ in range(dim)]
-    paths = []
+    paths, definitions = [], [of_x, of_z]
     for at, matrix in enumerate(matrices):
+        weight = Slot("w", at) if joined else Slot(f"w{at}", 0)
+        if matrices[0].order >= _REDUCED_FROM and (found := reduced(matrix)):
+            given, (matrix, mixing) = weights[0 if joined else at], found
+            weights.append(operand(f"reduced{at}", SPECIES, [matrix.paths]))
+            definitions.append(_mixed(weights[-1], given, weight.segment, mixing))
+            weight = Slot(weights[-1].name, 0)
         # A path for each choice of input irreps is small enough for a pass, so the schedule seldom has to cut one.
         tables: dict[tuple[int, ...], list[Coefficient]] = {}
         for key, value in matrix.entries():
             tables.setdefault(tuple(irrep_of[factor] for factor in key[:-2]), []).append((tuple(key), value))
-        weight = Slot("w", at) if joined else Slot(f"w{at}", 0)
         slots = (*[Slot(planar_x.name, 0)] * matrix.order, weight, Slot(planar_z.name, matrix.output))
         for irreps, table in sorted(tables.items()):
             paths.append(Path(slots, tuple(table), f"inputs {', '.join(map(str, irreps))} -> output {matrix.output}"))
-    return partials(Form((x, *weights, z, planar_x, planar_z), tuple(paths), (), (of_x, of_z)), "z")
+    return partials(Form((x, *weights, z, planar_x, planar_z), tuple(paths), (), tuple(definitions)), "z")
+
+
+def _mixed(result: Operand, given: Operand, segment: int, mixing: NDArray[np.float64]) -> Definition:
+    """Each channel's weights for a reduced basis."""
+    formula, (channels, paths) = Formula(), given.segments[segment]
+    sums = [
+        sum((formula.input(1, at) * float(row[at]) for at in np.flatnonzero(row).tolist()), formula.value(0.0))
+        for row in mixing
+    ]
+    source = Span(given.name, given.offsets[segment], channels, 1, channels)
+    return Definition(
+        result.name, (Pointwise.of(Span(result.name, 0, channels, 1, channels), [(source, paths)], sums),)
+    )
 
 
 def _planar(given: Operand) -> tuple[Operand, Definition]:

@@ -6,9 +6,11 @@ A module's entry point is `void run(i64 *table, i64 worker)`. The table holds th
 
 from __future__ import annotations
 
+import re
 import struct
 from collections.abc import Container, Mapping, Sequence
 from importlib.resources import files
+from itertools import groupby
 
 from ..dtypes import EXPONENT_FIELDS
 from ..ir import statements as ir
@@ -24,6 +26,9 @@ _TEST = {"lt": "icmp slt i64", "le": "icmp sle i64", "and": "and i1"}
 
 # From this many components on, the shuffles that interleave them dominate compile time, and so become one routine.
 _OUTLINED_FROM = 5
+# LLVM's time grows faster than a function's number of loops. So a longer run of passes than the first number is cut
+# into functions of the second.
+_MOST_PASSES, _PASSES_APART = 24, 8
 
 SHARING = 4
 """Runs of tasks (0 skips the kernel), ranges of columns, and two counters that start at zero: see share.ll."""
@@ -58,12 +63,17 @@ def emit(plan: Plan, kernels: Sequence[Kernel]) -> str:
     )
 
 
+def _is_pass(statement: ir.Statement) -> bool:
+    return isinstance(statement, ir.Lanes) and any(isinstance(inner, ir.For) for inner in statement.body)
+
+
 class _Function(Vectors):
     def __init__(self, kernel: Kernel, plan: Plan, declarations: set[str], routines: dict[str, str]) -> None:
         super().__init__(plan, declarations)
         self.kernel, self.plan, self.routines = kernel, plan, routines
         self.entry: list[str] = []
         self.variables: dict[str, str] = {}
+        self.variable_types: dict[str, str] = {}
 
     def text(self, places: Mapping[str, int], scratch: Container[str]) -> str:
         parameters = self.kernel.parameters
@@ -150,6 +160,7 @@ class _Function(Vectors):
                 self.values[name.text] = self.expression(value)
             case ir.Let(name, value):
                 self.variables[name.text] = f"%v{next(self.numbers)}"
+                self.variable_types[self.variables[name.text]] = self.type_of(name)
                 self.entry.append(f"  {self.variables[name.text]} = alloca {self.type_of(name)}")
                 self.statement(ir.Set(name, value))
             case ir.Set(name, value):
@@ -234,8 +245,38 @@ class _Function(Vectors):
                 self.lanes, self.active, self.idle = outer
 
     def statements(self, body: Sequence[ir.Statement]) -> None:
+        for passes, group in groupby(body, _is_pass):
+            run = list(group)
+            if passes and len(run) > _MOST_PASSES:
+                for start in range(0, len(run), _PASSES_APART):
+                    self.apart(run[start : start + _PASSES_APART])
+            else:
+                for statement in run:
+                    self.statement(statement)
+
+    def apart(self, body: Sequence[ir.Statement]) -> None:
+        """Calls a new function that runs `body`, which takes only integers, pointers and variables from outside."""
+        outer = self.lines, self.entry, self.variables
+        self.lines, self.entry = [], []
+        self.variables = {text: place for text, place in self.variables.items() if place in self.variable_types}
         for statement in body:
             self.statement(statement)
+        name, text = f"{self.kernel.name}.{len(self.routines)}", "\n".join([*self.entry, *self.lines])
+        self.lines, self.entry, self.variables = outer
+        own = {f"%{found}" for found in re.findall(r"^ *%?([\w.]+)(?: =|:)", text, re.MULTILINE)}
+        pointers = set(re.findall(r"ptr (%[\w.]+)", text))
+        parameters, arguments, first, last = [], [], [], []
+        for value in (one for one in dict.fromkeys(re.findall(r"%[\w.]+", text)) if one not in own):
+            arguments.append(f"{'ptr' if value in pointers else 'i64'} {value}")
+            parameters.append(arguments[-1] + ".outer" * (value in self.variable_types))
+            # A variable is copied in and out, so that it can live in a register there.
+            if kind := self.variable_types.get(value):
+                first += [f"{value} = alloca {kind}", f"{value}.in = load {kind}, ptr {value}.outer"]
+                first += [f"store {kind} {value}.in, ptr {value}"]
+                last += [f"{value}.out = load {kind}, ptr {value}", f"store {kind} {value}.out, ptr {value}.outer"]
+        head = f"define internal void @{name}({', '.join(parameters)}) noinline #0 {{"
+        self.routines[name] = "\n".join([head, *first, text, *last, "  ret void", "}"])
+        self.do(f"call void @{name}({', '.join(arguments)})")
 
     def loop(self, loop: ir.For) -> None:
         label = f"for{next(self.numbers)}"

@@ -12,6 +12,7 @@ from __future__ import annotations
 import re
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import product
 from typing import NamedTuple
 
 from ..lazy import lazy
@@ -238,7 +239,16 @@ def _chain_rule(definition: Definition, directions: Mapping[str, str], name: str
 
 
 def _product_rule(path: Path, directions: Mapping[str, str]) -> Iterator[Path]:
-    for at, slot in enumerate(path.slots):
-        if slot.operand in directions:
-            moved = Slot(directions[slot.operand], slot.segment)
-            yield replace(path, slots=(*path.slots[:at], moved, *path.slots[at + 1 :]))
+    """One path for each distinct slot that moves. A repeated one moves in its first place, where equal terms add up."""
+    for slot in dict.fromkeys(slot for slot in path.slots if slot.operand in directions):
+        places = [at for at, other in enumerate(path.slots) if other == slot]
+        slots = list(path.slots)
+        slots[places[0]] = Slot(directions[slot.operand], slot.segment)
+        sums: dict[tuple[int, ...], float] = {}
+        for (components, value), moved in product(path.coefficients if places[1:] else (), places):
+            key, others = list(components), sorted(components[at] for at in places if at != moved)
+            for at, component in zip(places, (components[moved], *others), strict=True):
+                key[at] = component
+            sums[tuple(key)] = sums.get(tuple(key), 0.0) + value
+        merged = tuple(item for item in sums.items() if item[1]) if places[1:] else path.coefficients
+        yield replace(path, slots=tuple(slots), coefficients=merged)

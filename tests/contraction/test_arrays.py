@@ -13,6 +13,8 @@ from e3nn import o3
 
 from gpuconv import Options, SymmetricContraction
 from gpuconv._calls.block import Recipe
+from gpuconv._contraction import basis as bases
+from gpuconv._contraction.reduction import reduced
 from gpuconv._graph.species import OWNERS
 from gpuconv.kernels import tuning
 from gpuconv.kernels.codegen.planner import make_plan
@@ -140,6 +142,18 @@ def test_rounding_noise_is_dropped_and_small_coefficients_are_kept():
     dense = np.eye(3) + 1e-8 * np.eye(3)[::-1]
     assert (kept(dense), kept(dense.astype(np.float32)), kept(dense.astype(np.float32).astype(float))) == (5, 3, 3)
     assert kept(dense.astype(np.float32) * np.float32(1e-20)) == 3
+
+
+@pytest.mark.parametrize(("dtype", "change", "paths"), [("float64", 0, 2), ("float64", 1e-9, 3), ("float32", 0, 2)])
+def test_a_basis_is_reduced_as_far_as_its_digits_tell(dtype, change, paths):
+    random = np.random.default_rng(0)
+    dense = random.standard_normal((3, 3, 3, 3, 2)) @ random.standard_normal((2, 8))
+    dense[0, 1, 1, 2, 5] += change
+    given = bases.from_dense("basis", dense.astype(dtype), 0, 4, 3, 1)
+    matrix, mixing = reduced(given)
+    assert matrix.paths == paths
+    right, tolerance = bases.to_dense(given, 3, 1), 1e-6 if dtype == "float32" else 1e-13
+    assert np.abs(bases.to_dense(matrix, 3, 1) @ mixing - right).max() < tolerance * np.abs(right).max()
 
 
 def test_it_is_a_value():

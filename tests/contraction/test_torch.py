@@ -39,6 +39,16 @@ def test_third_order_on_cuda(emulator):
     assert any(record.what == "launch" for record in emulator._log)
 
 
+def test_a_force_loss_at_correlation_4():
+    """With a redundant basis, as MACE has."""
+    assert_orders(Case("0e+1o+2e", "1o", 4, 3), 2)
+
+
+@pytest.mark.usefixtures("card")
+def test_a_reduced_basis_on_cuda(emulator):
+    assert_orders(Case("0e+1o", "1o", 4, 3), 2)
+
+
 def test_forward_mode_and_vjp():
     case = Case(correlation=2)
     arguments = (case.x, case.w), (case.x.flip(0), case.w.flip(0))
