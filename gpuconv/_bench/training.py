@@ -86,7 +86,7 @@ class Trainer:
     def _step(self) -> None:
         """Every label is zero."""
         self._optimiser.zero_grad()
-        loss = sum(value.square().mean() for value in self._predict())
+        loss: Any = sum(value.square().mean() for value in self._predict())
         loss.backward()
         self._optimiser.step()
         # Reading it waits for a GPU.
