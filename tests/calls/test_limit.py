@@ -160,5 +160,7 @@ def test_lifetimes_as_a_table_and_a_picture():
     report = gpuconv.explain(problem("nequip"), num_nodes=216, num_edges=9592, derivative=1)
     picture = ElementTree.fromstring(f"<div>{report._repr_html_()}</div>")
     titles = [title.text.partition(":")[0] for title in picture.iter("{http://www.w3.org/2000/svg}title")]
-    assert titles == [block.name for block in report.buffers] and len(titles) == 5
+    assert titles == [block.name for block in report.buffers]
+    # Narrower vectors than AVX-512's add a buffer to these.
+    assert {"x_packed", "by_x_copies", "dz_local", "by_y_copies"} <= set(titles)
     assert re.search(r"x_packed .*# # # \.\n", str(report)) and re.search(r"by_x_copies .*# # # #", str(report))

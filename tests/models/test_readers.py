@@ -231,9 +231,11 @@ def test_subclasses_patches_and_damage_are_refused(family):
 @cases.any_family
 def test_other_things_are_refused(family):
     linear = torch.nn.Linear(1, 1)
-    for thing in ("7net-0", linear, torch.jit.trace(linear, torch.ones(1)), SumCalculator([small(family)])):
+    for thing in (linear, torch.jit.trace(linear, torch.ones(1)), SumCalculator([small(family)])):
         with pytest.raises(TypeError, match=f"model has type .*{type(thing).__name__}{ADVICE}"):
             read(thing)
+    with pytest.raises(TypeError, match="model is '7net-0'; expected a loaded model: `gpuconv convert`"):
+        read("7net-0")
     with pytest.raises(ValueError, match="head is 'pbe'; expected"):
         read(small(family), "pbe")
     with pytest.raises(TypeError, match="head has type int"):
