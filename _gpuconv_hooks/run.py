@@ -64,9 +64,10 @@ def _finish(mark: str) -> None:
         os.remove(mark)
     except OSError:
         if not _accelerated:
+            name = "the command" if sys.argv[0] in ("", "-", "-c") else os.path.basename(sys.argv[0])
             say(
-                f"warning: nothing was accelerated in {os.path.basename(sys.argv[0])}; "
-                "expected it to call a SevenNet, MACE or NequIP model that is not scripted, compiled or exported"
+                f"warning: nothing was accelerated in {name}; expected it to call a SevenNet, MACE, NequIP or "
+                "Allegro model that is not scripted, compiled or exported"
             )
 
 

@@ -23,7 +23,7 @@ _COLUMNS = (
     ("peak GB", "peak_bytes", 1e-9, "{:.2f}"),
     ("eV/atom off", "energy", 1, "{:.0e}"),
     ("eV/A off", "forces", 1, "{:.0e}"),
-    ("gradients off", "gradients", 1, "{:.0e}"),
+    ("gradients' error", "gradients", 1, "{:.0e}"),
     ("s", "start_seconds", 1, "{:.2f}"),
     ("drift", "drift", 1, "{:.1e}"),
     ("its error", "drift_error", 1, "{:.1e}"),
@@ -31,7 +31,7 @@ _COLUMNS = (
 )
 _TITLES = {
     None: "Energy, forces and stress through ASE, with the neighbour list and the atoms moving",
-    "train": "A step of Adam on the energies, forces and stresses of {structures} structures",
+    "train": "A step of Adam on the energies, forces and stresses of {structures} structures, each as below",
     "start": "From starting Python to the first forces, with warm caches",
     "drift": f"Total energy in eV/atom, over {{steps:,}} steps of {FEMTOSECONDS:g} fs from {KELVIN:g} K",
 }
@@ -54,7 +54,7 @@ def _table(models: dict[str, Any]) -> Iterator[str]:
     rows = [
         (name, engine, one | one.get("errors", {})) for name, table in models.items() for engine, one in table.items()
     ]
-    columns = [["model", *(row[0] for row in rows)], ["", *(row[1] for row in rows)]]
+    columns = [["model", *(row[0] for row in rows)], ["engine", *(row[1] for row in rows)]]
     for head, key, factor, form in _COLUMNS:
         if filled := [one for *_, one in rows if one.get(key) is not None]:
             cells = ["" if one.get(key) is None else form.format(factor * one[key]) for *_, one in rows]

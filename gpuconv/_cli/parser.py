@@ -44,7 +44,11 @@ def make_parser() -> argparse.ArgumentParser:
     studies = f"{', '.join(STUDIES)}; or with --model, {' or '.join(model_studies.STUDIES)}"
     add("--study", action="append", metavar="NAME", help=f"{studies}: run it in place of the contenders")
     add("--model", action="append", metavar="NAME", help=f"time a whole potential: {', '.join(POTENTIALS)}")
-    add("--train", action="store_true", help="with --model, time a step of training on four structures of 32 --atoms")
+    add(
+        "--train",
+        action="store_true",
+        help="with --model, time a step of training on four structures (--atoms in each: 32)",
+    )
     add("--no-stock", action="store_true", help="with --model, leave out the plain model, which needs much memory")
     add("--engines", metavar="LIST", help=f"with --model, some of {','.join(ENGINES)} (default: all that can run)")
     add(
@@ -105,7 +109,7 @@ def make_parser() -> argparse.ArgumentParser:
 
     run = commands.add_parser(
         "run",
-        help="run a training tool or a Python script, with its SevenNet, MACE and NequIP models accelerated",
+        help="run a training tool or a Python script, with its SevenNet, MACE, NequIP and Allegro models accelerated",
         usage="%(prog)s [-h] [--tabulate] COMMAND ...",
         description="Becomes COMMAND. In it, and in each Python that it starts, a supported model is accelerated "
         "while it is being called, and is plain otherwise. So what is saved or exported does not need gpuconv.",

@@ -44,6 +44,8 @@ def _resolved(words: list[str]) -> list[str]:
         return [sys.executable, *words]
     # gpuconv's own environment need not be active.
     program = shutil.which(words[0]) or shutil.which(words[0], path=sysconfig.get_path("scripts"))
+    if program is None and words[0].endswith(".py"):
+        raise ValueError(f"COMMAND is {words[0]!r}; expected a .py file that exists")
     if program is None:
         raise ValueError(f"COMMAND is {words[0]!r}; expected a program on PATH, an executable file or a .py file")
     return [program, *words[1:]]

@@ -20,6 +20,9 @@ __all__ = [
     "transpose_irreps",
 ]
 
+__version__ = "0.7.0"
+"""Of the OpenEquivariance whose interface this is."""
+
 # So that pickles name the public path, and the private modules stay free to move.
 for _public in (Irrep, Irreps, TPProblem):
     _public.__module__ = __name__

@@ -94,3 +94,13 @@ print(conv(x, x[:, :1], x, *edges).tolist())
 print(oeq.jax.transpose_irreps(numpy.arange(6), oeq.Irreps("2x1o"), "mul_ir", "ir_mul").tolist())
 """
     assert list(map(json.loads, cases.without("torch", code).splitlines())) == [[[28, 52], [0, 0]], [0, 3, 1, 4, 2, 5]]
+
+
+def test_it_stands_in_under_openequivariances_name():
+    code = """
+import gpuconv.openequivariance.jax as own
+sys.modules["openequivariance"] = sys.modules["gpuconv.openequivariance"]
+from openequivariance.jax import TensorProductConv
+print(TensorProductConv is own.TensorProductConv, TensorProductConv.__module__)
+"""
+    assert cases.without("torch", code).split() == ["True", "gpuconv.openequivariance.jax"]

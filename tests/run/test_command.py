@@ -69,7 +69,7 @@ def test_the_first_python_alone_warns_for_all_that_it_starts(child, warnings, tm
         ([], "COMMAND is missing"),
         (["--tabulate", "--"], "COMMAND is missing"),
         (["no-such-program"], "COMMAND is 'no-such-program'; expected a program"),
-        (["absent.py"], "COMMAND is 'absent.py'; expected a program"),
+        (["absent.py"], "COMMAND is 'absent.py'; expected a .py file that exists"),
         ([sys.executable, "-W", "error", "-uI", "-c", "pass"], "starts Python with -uI; expected none of"),
         (["./isolated"], "starts Python with -E; expected none of"),
     ],
