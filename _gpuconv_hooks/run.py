@@ -23,6 +23,7 @@ _MODELS = {
     "nequip.nn.graph_model": "GraphModel",
     "mace.modules.models": None,
 }
+_EXPECTED = "; expected it to call a SevenNet, MACE, NequIP or Allegro model that is not scripted, compiled or exported"
 
 _said: set[str] = set()
 _accelerated = False
@@ -63,12 +64,11 @@ def _finish(mark: str) -> None:
     try:
         os.remove(mark)
     except OSError:
-        if not _accelerated:
+        # After an uncaught exception, that should be the last word.
+        if not _accelerated and not hasattr(sys, "last_value"):
             name = "the command" if sys.argv[0] in ("", "-", "-c") else os.path.basename(sys.argv[0])
-            say(
-                f"warning: nothing was accelerated in {name}; expected it to call a SevenNet, MACE, NequIP or "
-                "Allegro model that is not scripted, compiled or exported"
-            )
+            explained = any(message.startswith("warning") for message in _said)
+            say(f"warning: nothing was accelerated in {name}{'' if explained else _EXPECTED}")
 
 
 def _watch_subclasses(base: Any, tabulate: bool) -> None:

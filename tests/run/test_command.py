@@ -63,6 +63,12 @@ def test_the_first_python_alone_warns_for_all_that_it_starts(child, warnings, tm
     assert not list(tmp_path.iterdir())
 
 
+def test_the_last_warning_does_not_hide_an_error_or_a_reason():
+    assert run(sys.executable, "-c", "raise KeyError(3)").stderr.endswith("KeyError: 3\n")
+    done = run(sys.executable, "-c", "import _gpuconv_hooks.run as r; r.say('warning: an unknown version')")
+    assert done.stderr.endswith(f"an unknown version\ngpuconv run: warning: {NOTHING} in the command\n")
+
+
 @pytest.mark.parametrize(
     ("words", "message"),
     [
