@@ -174,4 +174,4 @@ def _values(calculator: Any, atoms: Any) -> dict[str, Any]:
 
 if __name__ == "__main__":
     _task = Task(*json.loads(sys.argv[1]))
-    process.serve(Worker(_task._replace(run=Run(*_task.run))))
+    process.serve(lambda: Worker(_task._replace(run=Run(*_task.run))))

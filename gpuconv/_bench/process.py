@@ -9,7 +9,7 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Self
@@ -110,10 +110,11 @@ class Server:
             pass
 
 
-def serve(worker: object) -> None:
+def serve(make_worker: Callable[[], object]) -> None:
     """Answers a `Server`'s requests with the worker's methods. What libraries print goes to the log."""
     with os.fdopen(os.dup(1), "w") as answers:
         os.dup2(2, 1)
+        worker = make_worker()
         for line in sys.stdin:
             method, *arguments = json.loads(line)
             print(json.dumps(getattr(worker, method)(*arguments)), file=answers, flush=True)

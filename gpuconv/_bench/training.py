@@ -166,4 +166,4 @@ def compare(table: dict[str, Any]) -> None:
 
 if __name__ == "__main__":
     _name, _engine, _run, _device = json.loads(sys.argv[1])
-    process.serve(Trainer(_name, _engine, Run(*_run), _device))
+    process.serve(lambda: Trainer(_name, _engine, Run(*_run), _device))

@@ -107,6 +107,18 @@ def test_a_process_that_fails_or_hangs(code, timeout, reason):
         assert all(reason in server.ask("first")["reason"] for _ in range(2))
 
 
+def test_what_a_worker_prints_as_it_starts_is_no_answer():
+    code = """
+from gpuconv._bench import process
+class Worker:
+    def __init__(self): print("as MACE does", flush=True)
+    def first(self): return {"seconds": 2}
+process.serve(Worker)
+"""
+    with process.Server([sys.executable, "-c", code], os.environ, 60) as server:
+        assert server.ask("first") == {"status": "ok", "seconds": 2}
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
