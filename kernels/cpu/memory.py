@@ -37,8 +37,11 @@ if hasattr(mmap, "MADV_HUGEPAGE"):
     )
 
 
-def allocate(size: int) -> NDArray[np.uint8]:
-    """`size` bytes that start on a cache line. NumPy's arrays start 16 bytes in, so each vector straddles two."""
+def allocate(size: int, keep: bool = True) -> NDArray[np.uint8]:
+    """`size` bytes that start on a cache line. NumPy's arrays start 16 bytes in, so each vector straddles two.
+
+    Without `keep`, the memory goes back to the system when the array dies.
+    """
     if size < _POOLED_FROM or sys.platform != "linux":
         raw = np.empty(size + _CACHE_LINE, np.uint8)
         start = -address(raw) % _CACHE_LINE
@@ -47,7 +50,7 @@ def allocate(size: int) -> NDArray[np.uint8]:
     with contextlib.suppress(IndexError):
         while sum(mapping.size for mapping in _idle.copy()) > most:
             _idle.popleft()
-    return np.asarray(_Lease(reused or _Mapping(size), size, keep=size <= most))
+    return np.asarray(_Lease(reused or _Mapping(size), size, keep=keep and size <= most))
 
 
 def address(array: NDArray[Any]) -> int:

@@ -28,7 +28,8 @@ class ThreadQueue:
         pass
 
     def allocate(self, size: int) -> View:
-        array = memory.allocate(size)
+        # The manager keeps a workspace until it is outgrown, and then nothing is likely to want that size.
+        array = memory.allocate(size, keep=False)
         return View(memory.address(array), 0, array)
 
     def record(self) -> None:

@@ -7,6 +7,8 @@ import numpy as np
 import pytest
 
 from gpuconv.kernels.cpu import memory
+from gpuconv.kernels.cpu.queue import ThreadQueue
+from gpuconv.kernels.runtime.workspace import Manager
 
 SIZE = 5 << 20
 
@@ -37,6 +39,14 @@ def test_idle_blocks_are_bounded(monkeypatch):
     monkeypatch.setattr(memory, "_IDLE_SHARE_OF_RAM", 0)
     memory.allocate(SIZE)
     assert not memory._idle
+
+
+def test_an_outgrown_workspace_is_not_kept():
+    memory.release()
+    manager, queue = Manager(), ThreadQueue()
+    for size in (SIZE, 2 * SIZE):
+        manager.give_back(queue, manager.lease(queue, size, None))
+    assert not memory._idle and 2 * SIZE <= manager.stats().reserved < 3 * SIZE
 
 
 def test_too_much_is_a_memory_error():
