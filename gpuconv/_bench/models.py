@@ -111,7 +111,7 @@ def _timed(name: str, chosen: Sequence[str], benchmark: ModelBenchmark) -> dict[
             found = _summed(figures[at], servers[at].ask("memory"), task, Path(folder, f"{at}.npz"))
             unit = Path(folder, f"{task.run.system}.npz")
             if task.engine == chosen[0] != "stock" and unit.exists() and "values" in found:
-                found |= _against_unit(_read(Path(folder, f"first-{at}.npz")), _read(unit))
+                found |= _against_unit(_read(Path(folder, f"first-{at}.npz")), _read(unit), task.engine)
             tables[task.run].setdefault(task.engine, []).append(found)
     for run, table in tables.items():
         table |= {engine: _best(tried) for engine, tried in table.items()}
@@ -151,10 +151,10 @@ def _best(tried: Sequence[dict[str, Any]]) -> dict[str, Any]:
     )
 
 
-def _against_unit(found: dict[str, Any], unit: dict[str, Any]) -> dict[str, Any]:
+def _against_unit(found: dict[str, Any], unit: dict[str, Any], engine: str) -> dict[str, Any]:
     copies = len(found["forces"]) // len(unit["forces"])
     right = unit | {"energy": copies * unit["energy"], "forces": np.tile(unit["forces"], (copies, 1))}
-    return judged(found, right, len(right["forces"]), "stock on one cell")
+    return judged(found, right, len(right["forces"]), "stock on one cell", peer=engine == "symmetrix")
 
 
 def judged(

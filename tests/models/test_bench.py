@@ -48,6 +48,13 @@ def test_a_peer_may_be_coarser_but_not_wrong():
     assert ratio(1.0005e-3) == 3 and ratio(1.01e-3) is None
 
 
+@pytest.mark.parametrize(("engine", "status"), [("symmetrix", "ok"), ("potential", "wrong")])
+def test_a_peer_that_runs_alone_may_be_coarser_too(engine, status):
+    unit = {"energy": np.array(1.0), "forces": np.full((1, 3), 1e-3)}
+    found = {"energy": np.array(2.0), "forces": np.full((2, 3), 1.0005e-3)}
+    assert models._against_unit(found, unit, engine)["status"] == status
+
+
 def test_ratios_and_the_slope_of_memory():
     figures = {(8, 1): (1.0, 5000), (16, 1): (4.0, 6000), (48, 1): (9.0, 70_000), (16, 2): (2.5, 7000)}
     tables = {}
