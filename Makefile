@@ -87,7 +87,7 @@ bench-training: $(VENV)/.mace
 # The figures in docs/potential.md. PEER is a folder that holds symmetrix-xl, if the environment does not.
 # That compiles for five minutes the first time that it sees each of the two crystals.
 BENCH_MACE := $(WITH_MACE)$(if $(PEER),:$(PEER)) $(BIN)/gpuconv bench --model mace-medium
-SCALING := --engines potential --runs 1728,1728@2,8000,64000 --turns 2
+SCALING := --engines potential --runs 1728,1728@2,8000,64000 --turns 6 --seconds 18
 
 bench-potential: $(VENV)/.mace
 	$(BENCH_MACE) --engines potential,symmetrix --runs 8,216,8000,SrTiO3:320
