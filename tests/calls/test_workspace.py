@@ -234,10 +234,10 @@ def test_a_failed_allocation_is_explained_and_survived(device, monkeypatch):
 
     plain = getattr(target, name)
 
-    def scarce(*arguments):
+    def scarce(*arguments, **keywords):
         if arguments[-1] > 50_000:
             raise MemoryError
-        return plain(*arguments)
+        return plain(*arguments, **keywords)
 
     workspace.release()
     monkeypatch.setattr(target, name, scarce)
