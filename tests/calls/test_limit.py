@@ -161,6 +161,11 @@ def test_lifetimes_as_a_table_and_a_picture():
     picture = ElementTree.fromstring(f"<div>{report._repr_html_()}</div>")
     titles = [title.text.partition(":")[0] for title in picture.iter("{http://www.w3.org/2000/svg}title")]
     assert titles == [block.name for block in report.buffers]
-    # Narrower vectors than AVX-512's add a buffer to these.
-    assert {"x_packed", "by_x_copies", "dz_local", "by_y_copies"} <= set(titles)
+    # Only vectors narrower than AVX-512's need chunk_rows.
+    assert [title for title in titles if title != "chunk_rows"] == [
+        "x_packed",
+        "by_x_copies",
+        "dz_local",
+        "by_y_copies",
+    ]
     assert re.search(r"x_packed .*# # # \.\n", str(report)) and re.search(r"by_x_copies .*# # # #", str(report))
